@@ -1,0 +1,3 @@
+from dgpath.cli.app import main
+
+main()

@@ -1,0 +1,54 @@
+"""The `dgpath` command. Each command imports what it needs only when it runs, so that help is quick."""
+
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+import dgpath
+from dgpath.console import make_console
+from dgpath.errors import InputError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
+for _name in (
+    "bench",
+    "tile",
+    "inspect",
+    "fetch",
+    "report",
+    "predict",
+    "plugins",
+    "new_plugin",
+    "check_plugin",
+):
+    try:
+        app.command(_name.replace("_", "-"))(import_module(f"dgpath.cli.{_name}").command)
+    except ModuleNotFoundError:
+        pass
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"dgpath {dgpath.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Will a training method hold up at a hospital it has never seen, and is it really better than ERM?"""
+
+
+def main() -> None:
+    try:
+        app(prog_name="dgpath")
+    except InputError as error:
+        make_console(stderr=True).print(Text.assemble(("Error: ", "bold red"), str(error)), soft_wrap=True)
+        sys.exit(2)

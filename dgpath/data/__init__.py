@@ -1,0 +1,1 @@
+"""The cohort, its splits and its batches."""

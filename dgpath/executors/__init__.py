@@ -1,0 +1,1 @@
+"""Run independent jobs on this machine or on a cluster."""

@@ -1,0 +1,85 @@
+"""Files that are whole or absent, and names that are safe for them."""
+
+import hashlib
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from dgpath.errors import InputError
+
+
+def default_cache() -> Path:
+    """Where patch stores, features and weights are kept between commands."""
+    return Path(os.environ.get("DGPATH_CACHE") or platformdirs.user_cache_dir("dgpath"))
+
+
+def make_folder(path: Path) -> Path:
+    """Create a folder that the user named, and return its absolute path."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot use {path} as a folder ({error.strerror}). Choose another path.") from error
+    return path.resolve()
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes ``path`` only once the block has succeeded."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path, name: str = "*") -> None:
+    """Delete what a killed writer of ``name`` left. Call it only while holding that writer's lock."""
+    for partial in folder.glob(f".{name}.*.partial"):
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic_path(path) as partial:
+        partial.write_text(json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False), encoding="utf-8")
+
+
+def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
+    """Read a stored JSON object, refusing one whose ``format`` comes from a later release."""
+    try:
+        value = json.loads(path.read_text(encoding="utf-8"))
+        is_newer = value["format"] > newest_format
+    except OSError as error:
+        raise InputError(f"Cannot read {path} ({error.strerror}). Check the path.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged or was not written by dgpath. Check the path.") from error
+    if is_newer:
+        raise InputError(f"{path} has format {value['format']}, from a newer dgpath. Upgrade dgpath.")
+    return value
+
+
+def digest(value: Any) -> str:
+    """A short, stable key for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    """A short key for a file's content."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def safe_name(text: str) -> str:
+    """A file name for the user's text. Texts that differ by more than letter case get different names."""
+    plain = re.sub(r"[^A-Za-z0-9_+.-]+", "_", text).strip("._+-")[:80]
+    return plain if plain and plain == text else f"{plain or 'name'}-{digest(text)[:8]}"

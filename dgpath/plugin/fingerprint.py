@@ -1,0 +1,70 @@
+"""A key for a plugin's source code, so that nothing made by an older version is reused."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from dgpath.files import digest, file_digest
+from dgpath.plugin.base import Configurable, fields_of
+
+_LIBRARIES = ("builtins", "abc", "typing", "dgpath", "torch")
+
+
+def source_key(plugin: Configurable) -> str:
+    """Changes with the code of the plugin, of its bases and parts, and of what they use from their package."""
+    bases = [cls for cls in type(plugin).__mro__ if cls.__module__.split(".")[0] not in _LIBRARIES]
+    parts = [getattr(plugin, key) for key, field in fields_of(type(plugin)).items() if field.option.is_part]
+    return digest([[_class_key(cls) for cls in bases], [source_key(part) for part in parts]])
+
+
+def _class_key(cls: type) -> Any:
+    module = sys.modules.get(cls.__module__)
+    if module is None or cls.__module__ == "__main__" or not getattr(module, "__file__", None):
+        return _live_key(cls, set())
+    return sorted(file_digest(Path(str(used.__file__))) for used in _modules_used(module, set()))
+
+
+def _modules_used(module: ModuleType, seen: set[str]) -> Iterator[ModuleType]:
+    seen.add(module.__name__)
+    yield module
+    package = module.__name__.split(".")[0]
+    for value in list(vars(module).values()):
+        used = (
+            value
+            if isinstance(value, ModuleType)
+            else sys.modules.get(getattr(value, "__module__", None) or "")
+        )
+        if used is None or used.__name__ in seen or not getattr(used, "__file__", None):
+            continue
+        # A package's attributes depend on what else was imported, so only its own file counts.
+        if used.__name__.split(".")[0] == package and not hasattr(module, "__path__"):
+            yield from _modules_used(used, seen)
+
+
+def _live_key(value: Any, seen: set[int]) -> Any:
+    """For a notebook or a script, where the class has no file of its own: its bytecode and what that names."""
+    if isinstance(value, bool | int | float | str | bytes | None):
+        return repr(value)
+    if isinstance(value, list | tuple):
+        return [_live_key(item, seen) for item in value]
+    if isinstance(value, dict):
+        return [[str(key), _live_key(item, seen)] for key, item in value.items()]
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, _live_key(value.co_consts, seen)]
+    value = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+    if not isinstance(value, type | FunctionType) or id(value) in seen:
+        return None
+    if seen and value.__module__ != "__main__" and "<locals>" not in value.__qualname__:
+        return [value.__module__, value.__qualname__]
+    seen.add(id(value))
+    if isinstance(value, type):
+        members = {key: member for key, member in vars(value).items() if key == "__init__" or key[:2] != "__"}
+        return _live_key(members, seen)
+    value = inspect.unwrap(value)
+    used = inspect.getclosurevars(value)
+    return _live_key(
+        [value.__code__, value.__defaults__, dict(used.nonlocals), dict(sorted(used.globals.items()))], seen
+    )

@@ -1,0 +1,1 @@
+"""Read slides, find tissue, and write and read the patch store."""

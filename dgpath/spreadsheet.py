@@ -1,0 +1,41 @@
+"""CSV files in which the user's text stays text when a spreadsheet opens them."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import pandas as pd
+
+from dgpath.files import atomic_path
+
+# A spreadsheet runs a cell that starts like this, unless it is a plain number. Leading apostrophes count as
+# part of the pattern, so that escaping can be undone exactly.
+_FORMULA = r"'*(?:[=@\t\r]|[+-](?![\d.]*$))"
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """Write ``table`` whole or not at all, with an apostrophe before any text that looks like a formula."""
+    escaped = _map_text(table, lambda text: text.str.replace(f"^({_FORMULA})", r"'\1", regex=True))
+    with atomic_path(path) as partial:
+        escaped.to_csv(partial, index=False, lineterminator="\n")
+
+
+def unescape(table: pd.DataFrame) -> pd.DataFrame:
+    """Take away the apostrophes that `write_csv` added."""
+    return _map_text(table, lambda text: text.str.replace(f"^'({_FORMULA})", r"\1", regex=True))
+
+
+def read_csv(path: Path, text_columns: Collection[str]) -> pd.DataFrame:
+    """Read back a file of `write_csv`. ``text_columns`` stay exactly as they were; the rest are numbers."""
+    types = dict.fromkeys(text_columns, str)
+    gaps = {name: [""] for name in pd.read_csv(path, nrows=0).columns if name not in types}
+    return unescape(
+        pd.read_csv(path, dtype=types, keep_default_na=False, na_values=gaps, float_precision="round_trip")
+    )
+
+
+def _map_text(table: pd.DataFrame, change: Callable[[pd.Series], pd.Series]) -> pd.DataFrame:
+    table = table.copy(deep=False)
+    for name in table.columns:
+        if pd.api.types.infer_dtype(table[name]) in ("string", "categorical"):
+            table[name] = change(table[name].astype(object))
+    return table.set_axis(change(pd.Series(table.columns, dtype=object)), axis="columns")

@@ -1,0 +1,1 @@
+"""The model, the device, the training loop and checkpoints."""

@@ -1,0 +1,1 @@
+"""Algorithms, one to a file."""

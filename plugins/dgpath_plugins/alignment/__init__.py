@@ -1,0 +1,1 @@
+"""Alignment losses, one to a file."""

@@ -1,0 +1,1 @@
+"""Backbones, one to a file."""

@@ -1,0 +1,1 @@
+"""Metric losses, one to a file."""

@@ -1,0 +1,1 @@
+"""Patch samplers, one to a file."""
