@@ -1,0 +1,33 @@
+"""The executor that `--executor` names."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from dgpath.errors import unknown_name
+from dgpath.executors.base import Executor
+from dgpath.executors.local import LocalExecutor, available_cores
+from dgpath.plugin.settings import Settings
+
+
+def make_executor(
+    name: str,
+    settings: Settings,
+    *,
+    workers: int | None,
+    log_folder: Path,
+    threads: int | None = None,
+    gpus: Sequence[str] = (),
+) -> Executor:
+    """``workers`` is how many jobs run at once: by default one per core here, or ``slurm.parallel``.
+
+    ``threads`` and ``gpus`` describe this machine. On a cluster the ``slurm`` section of ``settings`` takes
+    their place, and logs go to ``log_folder``.
+    """
+    if name == "local":
+        return LocalExecutor(available_cores() if workers is None else workers, threads=threads, gpus=gpus)
+    if name == "slurm":
+        from dgpath.executors.slurm import SlurmExecutor, SlurmOptions
+
+        options = settings.build(SlurmOptions, {} if workers is None else {"parallel": workers})
+        return SlurmExecutor(options, log_folder)
+    raise unknown_name("executor", name, ("local", "slurm"))
