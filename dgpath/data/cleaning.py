@@ -1,0 +1,119 @@
+"""One spelling for each name, one row for each file and one id for each slide."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from dgpath.data.discovery import stem_of
+from dgpath.data.wording import counted, some
+from dgpath.errors import InputError
+
+MISSING, HARD_LINK = 0, 1
+
+
+def spelling_key(text: str) -> str:
+    """Equal for texts that differ only in letter case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).replace("\u200b", "").casefold().split())
+
+
+def merge_spellings(rows: pd.DataFrame, warnings: list[str]) -> pd.DataFrame:
+    """Give each site, label and patient its most frequent spelling."""
+    for role in ("site", "label", "patient"):
+        spellings = defaultdict(list)
+        counts = rows[role].value_counts()
+        for text in counts.index:
+            spellings[spelling_key(text)].append(text)
+        groups = [sorted(each, key=lambda t: (-counts[t], t)) for each in spellings.values() if len(each) > 1]
+        if groups:
+            merged = sorted(" = ".join(f"'{text}'" for text in group) for group in groups)
+            warnings.append(f"Merged {role} names that differ only in case or spacing: {some(merged, 5)}.")
+            usual = {text: group[0] for group in groups for text in group}
+            rows = rows.assign(**{role: [usual.get(text, text) for text in rows[role].to_numpy()]})
+    return rows
+
+
+def file_numbers(paths: Sequence[str]) -> np.ndarray:
+    """For each path `MISSING`, `HARD_LINK`, or a number that is equal for paths that lead to one file."""
+
+    def numbers() -> Iterator[int]:
+        for path in paths:
+            try:
+                status = os.stat(path)  # noqa: PTH116 - a Path each would double the time
+                yield HARD_LINK if status.st_nlink > 1 else status.st_ino % 2**62 + 2
+            except (OSError, ValueError):
+                yield MISSING
+
+    return np.fromiter(numbers(), np.int64, len(paths))
+
+
+def drop_repeats(rows: pd.DataFrame, numbers: np.ndarray, warnings: list[str]) -> pd.DataFrame:
+    """Keep the first row of a file that is listed more than once, under any path or symbolic link."""
+    is_suspect = pd.Series(numbers).duplicated(keep=False).to_numpy()
+    files = rows["path"].to_numpy()[is_suspect]
+    may_be_link = numbers[is_suspect] > HARD_LINK
+    files[may_be_link] = [os.path.realpath(path) for path in files[may_be_link]]
+    files = pd.Series(files, index=rows.index[is_suspect], dtype=object)
+    files = files[files.duplicated(keep=False)]
+    if files.empty:
+        return rows
+    repeated = rows.loc[files.index]
+    for role in ("label", "site", "patient"):
+        if len(torn := files[repeated[role].groupby(files).transform("nunique") > 1]):
+            same = repeated[files == torn.iloc[0]]
+            listed = [f"row {n} ({name}: '{text}')" for n, name, text in same[["id", role]].itertuples()]
+            raise InputError(
+                f"One file is listed with different {role}s: {some(listed)}. Keep the right one."
+            )
+    extra = files.index[files.duplicated()]
+    warnings.append(
+        f"Left out {counted(len(extra), 'duplicate row')} ({some(rows['id'][extra].unique())}): a file that "
+        "is listed twice counts once, so it cannot be on both sides of a split."
+    )
+    return rows.drop(index=extra)
+
+
+def name_slides(rows: pd.DataFrame, one_per_row: bool, warnings: list[str]) -> pd.DataFrame:
+    """Make each slide's id unique. What tells slides apart goes after the name, which keeps their order."""
+    if one_per_row:
+        names = [slide or stem_of(path) for slide, path in zip(rows["slide"], rows["path"], strict=True)]
+        given = rows["id"].str.replace("\\", "/")
+        marks = pd.DataFrame({"site": rows["site"], "folder": given.str.rpartition("/")[0], "file": given})
+        slides = marks.assign(slide=names, path=rows["path"])
+    else:
+        slides = rows[["site", "patient", "slide"]].drop_duplicates()
+        slides = slides[slides["slide"] != ""]
+        # Patches of one slide belong together even where only some of them name the patient.
+        patients = slides[slides["patient"] != ""].drop_duplicates(["site", "slide"], keep=False)
+        lookup = {(site, slide): patient for site, patient, slide in patients.itertuples(index=False)}
+        if any((site, slide) in lookup for site, _, slide in slides[slides["patient"] == ""].to_numpy()):
+            triples = rows[["site", "patient", "slide"]].to_numpy()
+            rows = rows.assign(patient=[p or lookup.get((site, slide), "") for site, p, slide in triples])
+            return name_slides(rows, one_per_row, warnings)
+
+    ids = slides["slide"].copy()
+    clashing = slides[ids.duplicated(keep=False)]
+    if len(clashing):
+        warnings.append(
+            f"Slide ids that repeat were made distinct: {some(clashing['slide'].unique())}. If they are scans "
+            "of one slide, give them the same patient, or the scores will be too high."
+        )
+    for mark in slides.columns.drop("slide"):
+        # The first mark that tells all of a name's slides apart; at the last, all marks together.
+        is_tied = clashing.duplicated(["slide", mark]).groupby(clashing["slide"]).transform("any")
+        told = clashing[~is_tied.astype(bool)]
+        ids[told.index] = (told["slide"] + " (" + told[mark] + ")").str.removesuffix(" ()")
+        clashing = clashing.drop(index=told.index)
+    if len(clashing):
+        ids[clashing.index] = clashing["slide"] + " (" + clashing["site"] + ", " + clashing["patient"] + ")"
+    if one_per_row:
+        return rows.assign(id=ids, slide=ids)
+    if ids.equals(slides["slide"]):
+        return rows
+    renamed = dict(zip(slides.itertuples(index=False, name=None), ids, strict=True))
+    return rows.assign(
+        slide=[renamed.get(k, "") for k in rows[slides.columns].itertuples(index=False, name=None)]
+    )

@@ -1,0 +1,195 @@
+"""Tables as people save them: CSV, TSV or xlsx, with any usual separator, a title or empty rows."""
+
+import csv
+import re
+import zipfile
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dgpath.errors import InputError
+from dgpath.spreadsheet import unescape
+
+MAX_ROWS = 10_000_000
+MAX_BYTES = 2 * 2**30
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", *WORKBOOK_SUFFIXES, ".xls", ".ods")
+_HEADER_WITHIN_ROWS = 50
+
+Rows = Iterable[Sequence[str]]
+
+
+def read_table(path: str | Path, columns: Collection[str] = ()) -> pd.DataFrame:
+    """A CSV, TSV or xlsx file as trimmed text, without empty rows, indexed by a spreadsheet's row numbers.
+
+    ``columns`` are the names of interest; they match whatever their case, spaces and punctuation. They pick
+    out the header, and only those found are returned, spelt as given here. Without them every column is
+    returned. ``attrs["header"]`` holds the file's own header.
+    """
+    path = Path(path)
+    wanted = {column_key(name): name for name in columns}
+    try:
+        if path.suffix.lower() in (".xls", ".ods"):
+            raise InputError(f"dgpath does not read {path.suffix} files. Save {path} as .xlsx or CSV.")
+        reader = _read_workbook if path.suffix.lower() in WORKBOOK_SUFFIXES else _read_text
+        return reader(path, wanted)
+    except OSError as error:
+        raise InputError(f"Cannot read {path} ({error.strerror or error}). Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as .xlsx.") from error
+
+
+def table_from_frame(frame: pd.DataFrame, columns: Collection[str]) -> pd.DataFrame:
+    """What `read_table` gives for the same table in a file."""
+    _check_size("The table", rows=len(frame))
+    rows = ([_as_text(value) for value in row] for row in frame.itertuples(index=False, name=None))
+    wanted = {column_key(name): name for name in columns}
+    return _collect("the table", [str(name) for name in frame.columns], rows, 1, wanted)
+
+
+def column_key(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold()) or name
+
+
+def _read_text(path: Path, wanted: dict[str, str]) -> pd.DataFrame:
+    _check_size(path, size=path.stat().st_size)
+    with path.open("rb") as binary:
+        _check_size(path, rows=sum(block.count(b"\n") for block in iter(lambda: binary.read(2**20), b"")) - 1)
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        top = file.read(2**16).splitlines()[:_HEADER_WITHIN_ROWS]
+        if any("\0" in line for line in top):
+            raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as .xlsx.")
+        readings = {
+            separator: [next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in top]
+            for separator in ",\t;|"
+        }
+        separator, at = _find_header(path, readings, wanted)
+        file.seek(0)
+        reader = csv.reader(islice(file, at, None), delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            return _collect(path, next(reader), reader, at + 2, wanted)
+        except csv.Error as error:
+            raise InputError(
+                f"{path} has a stray or unclosed quote at or above line {at + reader.line_num} ({error}). "
+                "Mend it, or save the table again from a spreadsheet."
+            ) from error
+
+
+def _read_workbook(path: Path, wanted: dict[str, str]) -> pd.DataFrame:
+    import openpyxl
+
+    def rows(sheet: Any) -> Iterator[list[str]]:
+        sheet.reset_dimensions()  # Some programs write a wrong size, and openpyxl would stop at it.
+        return ([_as_text(value) for value in row] for row in sheet.iter_rows(values_only=True))
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            _check_size(path, size=sum(member.file_size for member in archive.infolist()))
+        with (
+            path.open("rb") as file,
+            closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
+        ):
+            shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            tops = {sheet.title: list(islice(rows(sheet), _HEADER_WITHIN_ROWS)) for sheet in shown}
+            title, at = _find_header(path, tops, wanted)
+            header = tops[title][at]
+            twins = [name for name, top in tops.items() if header in top]
+            if len(twins) > 1:
+                raise InputError(
+                    f"The sheets {', '.join(twins)} of {path} have the same header. "
+                    "Put the rows in one sheet, and hide or delete the others."
+                )
+            return _collect(
+                path, header, islice(rows(book[title]), at + 1, None), at + 2, wanted, ragged=True
+            )
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        raise InputError(f"{path} is not a readable workbook ({error}). Save it again as .xlsx.") from error
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return "" if pd.isna(value) is True else str(value)
+
+
+def _check_size(name: Path | str, rows: int = 0, size: int = 0) -> None:
+    if rows > MAX_ROWS or size > MAX_BYTES:
+        limit = f"{MAX_ROWS:,} rows" if rows else f"{MAX_BYTES / 2**30:g} GiB"
+        raise InputError(f"{name} is over the limit of {limit} for a table. List fewer files.")
+
+
+def _find_header(path: Path, readings: dict[str, list[list[str]]], wanted: dict[str, str]) -> tuple[str, int]:
+    """The reading and the row with the most wanted names or, failing that, the most cells."""
+
+    def merit(cells: list[str]) -> tuple[int, int]:
+        filled = [cell for cell in cells if cell.strip()]
+        known = len({column_key(cell) for cell in filled} & wanted.keys())
+        return known, 0 if known else len(filled)
+
+    merits = {(name, at): merit(cells) for name, top in readings.items() for at, cells in enumerate(top)}
+    if not any(map(any, merits.values())):
+        raise InputError(f"{path} is empty. It needs a header and a row for each file.")
+    return max(merits, key=merits.__getitem__)
+
+
+def _collect(
+    source: Path | str,
+    header: list[str],
+    rows: Rows,
+    first: int,
+    wanted: dict[str, str],
+    ragged: bool = False,
+) -> pd.DataFrame:
+    header = [name.strip() for name in header]
+    places: dict[str, int] = {}
+    for place, title in enumerate(header):
+        name = wanted.get(column_key(title)) if wanted else title
+        if name and places.setdefault(name, place) != place:
+            raise InputError(f"{source} has two columns called '{title}'. Rename or delete one.")
+
+    blocks = []
+    for numbers, block in _blocks(source, header, rows, first, ragged):
+        cells = np.empty((len(block), len(places)), dtype=object)
+        for column, place in enumerate(places.values()):
+            # One string for each distinct value keeps a million labels in a few bytes each.
+            texts = {text: text.strip() for text in {row[place] for row in block}}
+            cells[:, column] = [texts[row[place]] for row in block]
+        part = pd.DataFrame(
+            cells, index=np.array(numbers, dtype=np.int64), columns=list(places), dtype=object
+        )
+        blocks.append(unescape(part).astype(object) if "\n'" in "\n".join(["", *cells.ravel()]) else part)
+    table = pd.concat(blocks)
+    table.attrs["header"] = [title for title in header if title]
+    return table
+
+
+def _blocks(
+    source: Path | str, header: list[str], rows: Rows, first: int, ragged: bool
+) -> Iterator[tuple[list[int], list[Sequence[str]]]]:
+    """Row numbers and full-width rows, a few thousand at a time. A repeated header is not a row."""
+    numbers: list[int] = []
+    block: list[Sequence[str]] = []
+    width = len(header)
+    for number, row in enumerate(rows, first):
+        if len(row) != width:
+            if not ragged and "".join(row[width:]).strip():
+                raise InputError(
+                    f"Row {number} of {source} has {len(row)} cells, but the header has {width}. "
+                    "Put quotes around any value that holds the separator, such as a decimal comma."
+                )
+            row = [*row, *[""] * width][:width]
+        if row != header and "".join(row).strip():
+            numbers.append(number)
+            block.append(row)
+            if len(block) == 5000:
+                _check_size(source, rows=number - first + 1)
+                yield numbers, block
+                numbers, block = [], []
+    yield numbers, block
