@@ -6,6 +6,7 @@ from pathlib import Path
 from dgpath.errors import unknown_name
 from dgpath.executors.base import Executor
 from dgpath.executors.local import LocalExecutor, available_cores
+from dgpath.executors.slurm_options import SlurmOptions
 from dgpath.plugin.settings import Settings
 
 
@@ -26,7 +27,7 @@ def make_executor(
     if name == "local":
         return LocalExecutor(available_cores() if workers is None else workers, threads=threads, gpus=gpus)
     if name == "slurm":
-        from dgpath.executors.slurm import SlurmExecutor, SlurmOptions
+        from dgpath.executors.slurm import SlurmExecutor
 
         options = settings.build(SlurmOptions, {} if workers is None else {"parallel": workers})
         return SlurmExecutor(options, log_folder)

@@ -1,0 +1,76 @@
+"""What each job asks of the cluster."""
+
+import re
+import shlex
+from typing import Any
+
+from dgpath.errors import InputError
+from dgpath.executors.task import thread_variables
+from dgpath.plugin.base import Configurable
+from dgpath.plugin.options import option
+
+_RESERVED = {
+    "time": "set slurm.minutes",
+    "cpus-per-task": "set slurm.cpus",
+    "array": "set slurm.parallel or slurm.array_size",
+    **dict.fromkeys(
+        ("job-name", "output", "error", "signal", "nodes", "ntasks", "ntasks-per-node", "clusters", "wait"),
+        "leave it out",
+    ),
+}
+
+
+class SlurmOptions(Configurable):
+    name = "slurm"
+
+    partition: str | None = option(None, "Partition; the cluster's default if none")
+    account: str | None = option(None, "Account to charge")
+    minutes: int = option(240, "Time limit of a job, after which it is requeued", ge=2)
+    cpus: int = option(4, "Cores for each job", ge=1)
+    memory_gb: float | None = option(None, "Memory for each job; the cluster's default if none", ge=0.01)
+    gpus: int = option(0, "GPUs for each job", ge=0)
+    parallel: int = option(64, "Most jobs that run at once", ge=1)
+    array_size: int = option(1000, "Most jobs in the queue at once, within the cluster's own limit", ge=1)
+    requeues: int = option(10, "Times that a job is requeued before it counts as failed", ge=0)
+    sbatch: str = option("", "More sbatch flags, as in '--qos=long --constraint=a100'")
+    setup: str = option("", "Shell lines to run before each job, as in 'module load cuda'")
+
+    def check_options(self) -> None:
+        for key in ("partition", "account"):
+            if re.search(r"\s", getattr(self, key) or ""):
+                raise InputError(f"slurm.{key} cannot hold a space or a line break. Check the name.")
+        self._more_flags()
+
+    def submitit_parameters(self) -> dict[str, Any]:
+        threads = [f"export {name}={value}" for name, value in thread_variables(self.cpus).items()]
+        return {
+            "partition": self.partition,
+            "account": self.account,
+            "time": self.minutes,
+            "signal_delay_s": min(120, self.minutes * 15),
+            "ntasks_per_node": 1,
+            "cpus_per_task": self.cpus,
+            "srun_args": [f"--cpus-per-task={self.cpus}"],  # Not every release's srun inherits it.
+            "mem": self.memory_gb and f"{round(self.memory_gb * 1024)}M",
+            "gres": f"gpu:{self.gpus}" if self.gpus else None,
+            "array_parallelism": self.parallel,
+            "wckey": None,  # submitit's own is refused where keys are enforced.
+            "stderr_to_stdout": True,
+            "setup": [*threads, self.setup],
+            "additional_parameters": {"requeue": True, **self._more_flags()},
+        }
+
+    def _more_flags(self) -> dict[str, str | bool]:
+        flags: dict[str, str | bool] = {}
+        try:
+            words = shlex.split(self.sbatch)
+        except ValueError as error:
+            raise InputError(f"Cannot read slurm.sbatch ({error}). Check its quotes.") from error
+        for word in words:
+            match = re.fullmatch(r"--([a-z][a-z-]*)(?:=(.+))?", word)
+            if not match:
+                raise InputError(f"slurm.sbatch takes flags written --NAME or --NAME=VALUE, not {word!r}.")
+            if match[1] in _RESERVED:
+                raise InputError(f"slurm.sbatch cannot hold --{match[1]}: {_RESERVED[match[1]]}.")
+            flags[match[1]] = match[2] or True
+        return flags
