@@ -1,0 +1,48 @@
+"""The options of tiling."""
+
+from pathlib import Path
+from typing import Any
+
+from dgpath.plugin.base import Configurable
+from dgpath.plugin.options import option, part
+from dgpath.slides.sampler import PatchSampler
+from dgpath.slides.store import Encoding
+
+
+class TileOptions(Configurable):
+    """How slides become patches."""
+
+    name = "tile"
+
+    size: int = option(227, "Patch side in pixels.", ge=8, le=4096)
+    mpp: float = option(0.5, "Patch resolution in µm/px.", gt=0)
+    level: int | None = option(None, "Tile this pyramid level as it is, in place of mpp.", ge=0)
+    tolerance: float = option(
+        0.025, "How far the resolution may be from mpp, as a share, to spare interpolation.", ge=0, le=0.3
+    )
+    upsample: bool = option(True, "Enlarge slides scanned coarser than mpp. If false they are left out.")
+    max_patches: int | None = option(None, "Most patches per slide, drawn at random.", ge=1)
+    seed: int = option(0, "Seed of the draw for max_patches.", ge=0)
+    sampler: PatchSampler = part("otsu", "Chooses the patches.")
+    regions: Path | None = option(
+        None, "QuPath GeoJSON to tile within: a file, or a folder of <slide>.geojson."
+    )
+    region_classes: list[str] = option([], "Use only the regions of these classes. Default: all regions.")
+    pen: bool = option(True, "Leave out green, blue and black pen marks.")
+    padding: bool = option(True, "Leave out black padding.")
+    blur: bool = option(True, "Leave out patches that are out of focus.")
+    encoding: Encoding = option("jpeg", "How patches are stored: jpeg (quality 90), or zstd (lossless).")
+
+
+# The wide tolerance takes every 40× scan (0.2 to 0.3 µm/px) as it was scanned.
+PAPER_TILING: dict[str, Any] = {
+    "tile.size": 227,
+    "tile.mpp": 0.25,
+    "tile.tolerance": 0.2,
+    "tile.upsample": False,
+    "tile.pen": False,
+    "tile.padding": False,
+    "tile.blur": False,
+    "otsu.plain": True,
+    "otsu.min_tissue": 0.5,
+}

@@ -1,0 +1,29 @@
+"""The picture that shows which parts of a slide became patches."""
+
+import imagecodecs
+import numpy as np
+from PIL import Image, ImageDraw
+
+from dgpath.slides.sampler import PatchGrid
+
+_SIDE = 1024
+_OUTLINE = (0, 150, 60)
+
+
+def draw_preview(kept: PatchGrid) -> bytes:
+    """A JPEG of the scanned area: patches in full colour within a green outline, the rest greyed."""
+    is_coarse = max(kept.overview.shape[:2]) < _SIDE // 3  # The slide is then small and quick to read again.
+    image = Image.fromarray(kept.slide.thumbnail(_SIDE) if is_coarse else kept.overview)
+    image.thumbnail((_SIDE, _SIDE), Image.Resampling.BOX)
+    corners = kept.coords - kept.slide.bounds[:2]
+    zoom = np.tile(np.divide(image.size, kept.slide.bounds[2:]), 2)
+    chosen = Image.new("1", image.size)
+    draw = ImageDraw.Draw(chosen)
+    for box in (np.hstack([corners, corners + kept.patch_size_level0]) * zoom).tolist():
+        draw.rectangle(box, fill=1)
+    faded = image.convert("L").point(lambda grey: 110 + grey // 2).convert("RGB")
+    pixels = np.array(Image.composite(image, faded, chosen))
+    mask = np.asarray(chosen)
+    around = np.pad(mask, 1)
+    pixels[mask & ~(around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:])] = _OUTLINE
+    return bytes(imagecodecs.jpeg8_encode(pixels, level=85, subsampling="444"))

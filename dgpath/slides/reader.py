@@ -1,0 +1,202 @@
+"""Open any slide, and read it in bounded memory."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self, TypeVar
+
+import numpy as np
+import openslide
+import tifffile
+from PIL import Image, UnidentifiedImageError
+
+from dgpath.errors import InputError
+from dgpath.slides import tiff_layout
+from dgpath.slides.formats import MAX_SIDE, Bounds, Level
+from dgpath.slides.openslide_source import OpenSlideSource
+from dgpath.slides.picture_source import PictureSource
+from dgpath.slides.source import Box, Region, Source, UnreadableError
+from dgpath.slides.tiff_source import TiffSource
+
+T = TypeVar("T")
+
+# Outside this range a resolution is a default meant for screens or printers, such as 72 dpi.
+_CREDIBLE_MPP = (0.05, 10.0)
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PIXELS_PER_TASK = 1 << 20
+_PIXELS_IN_FLIGHT = 32 << 20
+
+
+class Slide:
+    """An open slide; `open_slide` makes one. Use it as a context manager, and open it anew in each process.
+
+    - ``dimensions``: width and height of level 0
+    - ``levels``: ``width``, ``height`` and ``downsample`` of each level, the finest first
+    - ``bounds``: ``x``, ``y``, ``width`` and ``height`` of the scanned area, in level-0 pixels
+    - ``mpp``: µm per level-0 pixel, or None if the file states none that is credible
+    - ``magnification``: the objective's power as stated, or None
+    """
+
+    def __init__(self, path: Path, source: Source, threads: int) -> None:
+        self.path = path
+        self.levels: Sequence[Level] = source.levels
+        self.dimensions = (source.levels[0].width, source.levels[0].height)
+        x, y = max(source.bounds.x, 0), max(source.bounds.y, 0)
+        right = min(source.bounds.x + source.bounds.width, self.dimensions[0])
+        bottom = min(source.bounds.y + source.bounds.height, self.dimensions[1])
+        self.bounds = Bounds(x, y, right - x, bottom - y)
+        self.mpp = source.mpp if source.mpp and _CREDIBLE_MPP[0] <= source.mpp <= _CREDIBLE_MPP[1] else None
+        self.magnification = source.magnification
+        self._source = source
+        self._threads = threads
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._source.close()
+
+    def read_region(self, location: tuple[int, int], level: int, size: tuple[int, int]) -> np.ndarray:
+        """uint8 (height, width, 3). As in OpenSlide, ``location`` is in level 0 and ``size`` in ``level``.
+
+        What is unscanned, damaged or outside the slide has the background's colour.
+        """
+        width, height, downsample = self.levels[level]
+        x, y = (round(value / downsample) for value in location)
+        left, top, right, bottom = max(x, 0), max(y, 0), min(x + size[0], width), min(y + size[1], height)
+        pixels = np.full((size[1], size[0], 3), self._source.background, np.uint8)
+        if left < right and top < bottom:
+            (region,) = self._map(level, [(left, top, right - left, bottom - top)], lambda region: region)
+            pixels[top - y : bottom - y, left - x : right - x] = self._on_background(region.pixels)
+        return pixels
+
+    def thumbnail(self, max_side: int = 1024) -> np.ndarray:
+        """The scanned area as uint8 (height, width, 3), with no side above ``max_side``."""
+        return self._on_background(self._overview(max_side))
+
+    def _scanned_box(self, level: int) -> Box:
+        width, height, downsample = self.levels[level]
+        if self.bounds[2:] == self.dimensions:
+            return 0, 0, width, height
+        x, y, across, down = (int(value / downsample) for value in self.bounds)
+        return x, y, max(min(across, width - x), 1), max(min(down, height - y), 1)
+
+    def _overview(self, max_side: int) -> np.ndarray:
+        """The scanned area as RGBA, put together from blocks so that no level is ever held whole."""
+        sides = [max(self._scanned_box(level)[2:]) for level in range(len(self.levels))]
+        level = max((level for level, side in enumerate(sides) if side >= max_side), default=0)
+        x, y, width, height = self._scanned_box(level)
+        factor = max(sides[level] // max_side, 1)
+        stride = max(factor // 4, 1)  # Sixteen samples for each pixel are enough.
+        factor -= factor % stride
+        block = factor * max(1024 // factor, 1)
+        boxes = [
+            (x + left, y + top, min(block, width - left), min(block, height - top))
+            for top in range(0, height, block)
+            for left in range(0, width, block)
+        ]
+
+        def shrink(region: Region) -> Image.Image:
+            return Image.fromarray(region.pixels[::stride, ::stride]).reduce(factor // stride)
+
+        canvas = Image.new("RGBA", (math.ceil(width / factor), math.ceil(height / factor)))
+        for (left, top, _, _), piece in zip(boxes, self._map(level, boxes, shrink), strict=True):
+            canvas.paste(piece, ((left - x) // factor, (top - y) // factor))
+        scale = min(max_side / sides[level], 1)
+        size = (max(round(width * scale), 1), max(round(height * scale), 1))
+        return np.asarray(canvas.resize(size, Image.Resampling.BOX, (0, 0, width / factor, height / factor)))
+
+    def _on_background(self, pixels: np.ndarray) -> np.ndarray:
+        if pixels.shape[2] == 3:
+            return pixels
+        image = Image.fromarray(pixels)
+        flat = Image.new("RGB", image.size, self._source.background)
+        flat.paste(image, mask=image)
+        return np.array(flat)
+
+    def _map(self, level: int, boxes: Sequence[Box], work: Callable[[Region], T]) -> Iterator[T]:
+        """``work`` on each box, in order. Threads do it, and stay only a little ahead of the caller."""
+        if not boxes:
+            return
+        read = self._source.reader(level, boxes)
+        area = boxes[0][2] * boxes[0][3]
+        step = max(_PIXELS_PER_TASK // area, 1)
+        threads = min(self._threads, _PIXELS_IN_FLIGHT // area, math.ceil(len(boxes) / step))
+
+        def task(start: int) -> list[T]:
+            return [work(read(box)) for box in boxes[start : start + step]]
+
+        if threads <= 1:
+            for start in range(0, len(boxes), step):
+                yield from task(start)
+            return
+        with ThreadPoolExecutor(threads) as pool:
+            waiting: deque[Future[list[T]]] = deque()
+            for start in range(0, len(boxes), step):
+                waiting.append(pool.submit(task, start))
+                if len(waiting) > 2 * threads:
+                    yield from waiting.popleft().result()
+            for future in waiting:
+                yield from future.result()
+
+
+def open_slide(path: str | Path, *, threads: int = 1) -> Slide:
+    """Open a file that OpenSlide reads, a plain or OME TIFF, a PNG or a JPEG. ``threads`` decode it."""
+    path = Path(path)
+    try:
+        source = _open_source(path)
+    except UnidentifiedImageError as error:
+        raise InputError(
+            f"Cannot read {path.name}: it is truncated, or not a slide, TIFF, PNG or JPEG. Check the file."
+        ) from error
+    except UnreadableError as error:
+        raise InputError(f"Cannot read {path.name}: {error}.") from error
+    except Exception as error:  # Parsers of damaged files raise anything.
+        cause = getattr(error, "strerror", None) or f"it is truncated or damaged ({error})"
+        raise InputError(f"Cannot read {path.name}: {cause}. Check the file.") from error
+    slide = Slide(path, source, threads)
+    if max(slide.dimensions) > MAX_SIDE:
+        slide.close()
+        width, height = slide.dimensions
+        raise InputError(
+            f"{path.name} is {width:,} × {height:,} px, past the limit of {MAX_SIDE:,} px a side. Crop it."
+        )
+    return slide
+
+
+def _open_source(path: Path) -> Source:
+    with path.open("rb") as file:
+        is_tiff = file.read(4) in _TIFF_SIGNATURES
+    vendor = openslide.OpenSlide.detect_format(path)
+    if is_tiff and vendor in (None, "generic-tiff", "aperio"):
+        return _open_tiff(path, vendor)
+    return OpenSlideSource(path) if vendor else PictureSource(path)
+
+
+def _open_tiff(path: Path, vendor: str | None) -> Source:
+    with tifffile.TiffFile(path) as file, ExitStack() as on_failure:
+        tiff_layout.check_whole(file)
+        pyramid = tiff_layout.pyramid(file)
+        pages = [planes[0].keyframe for planes in pyramid]
+        is_jpeg = all(page.compression == tifffile.COMPRESSION.JPEG for page in pages)
+        referee = None
+        if vendor == "aperio" or (vendor and is_jpeg and not file.is_ome):
+            referee = OpenSlideSource(path)
+            sizes = [(page.imagewidth, page.imagelength) for page in pages]
+            same_levels = sizes == [level[:2] for level in referee.levels]
+            if vendor == "aperio" and not (is_jpeg and same_levels):
+                return referee
+            on_failure.callback(referee.close)
+        source = TiffSource(path, pyramid, referee)
+        if referee and vendor == "aperio":
+            source.mpp, source.magnification = referee.mpp, referee.magnification
+        else:
+            source.mpp = tiff_layout.stated_mpp(file)
+        on_failure.pop_all()
+        return source

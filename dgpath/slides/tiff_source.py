@@ -1,0 +1,207 @@
+"""The fast path: TIFF tiles go straight to their codec, and each is decoded once."""
+
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG
+
+from dgpath.slides.formats import MAX_DECODED_PIXELS
+from dgpath.slides.openslide_source import OpenSlideSource
+from dgpath.slides.source import (
+    Box,
+    Region,
+    Source,
+    UnreadableError,
+    too_large_to_decode,
+    without_needless_alpha,
+)
+from dgpath.slides.tiff_layout import Planes
+
+_RAW_STRIP_ROWS = 32
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # Any marker but a restart.
+
+
+class TiffSource(Source):
+    """``referee`` is the same file in OpenSlide, if that reads it: it judges JPEG tiles that look damaged."""
+
+    def __init__(self, path: Path, pyramid: list[Planes], referee: OpenSlideSource | None = None) -> None:
+        self._tiles = [_StoredLevel(planes, follow_tags=referee is not None) for planes in pyramid]
+        super().__init__([(level.width, level.height) for level in self._tiles])
+        self._referee = referee
+        self._file = path.open("rb", buffering=0)
+
+    def reader(self, level: int, boxes: Iterable[Box]) -> Callable[[Box], Region]:
+        return _Pass(self._tiles[level], boxes, lambda index: self._decode(level, index)).read
+
+    def close(self) -> None:
+        self._file.close()
+        if self._referee:
+            self._referee.close()
+
+    def _decode(self, level: int, index: int) -> np.ndarray | None:
+        stored = self._tiles[level]
+        row, column = divmod(index, stored.columns)
+        x, y = column * stored.tile_width, row * stored.tile_height
+        chunks = [os.pread(self._file.fileno(), count, offset) for offset, count in stored.extents(index)]
+        is_sound = all(chunks)
+        if is_sound and self._referee and stored.jpeg_space and _looks_damaged(chunks[0]):
+            is_sound = self._referee_accepts(level, x, y)
+        try:
+            tile = stored.decode(index, chunks) if is_sound else None
+        except (RuntimeError, ValueError):  # The bases of every codec's errors, and of tifffile's.
+            tile = None
+        if tile is None:
+            self.damaged_tiles.add((level, x, y))
+        return tile
+
+    def _referee_accepts(self, level: int, x: int, y: int) -> bool:
+        assert self._referee is not None
+        if self.levels[level] not in self._referee.levels:  # OpenSlide does not see levels in SubIFDs.
+            return True
+        # A little inside the tile, since positions are rounded on their way through level 0.
+        pixel = (x + 2, y + 2, 1, 1)
+        return self._referee.try_read(self._referee.levels.index(self.levels[level]), pixel) is not None
+
+
+def _looks_damaged(jpeg: bytes) -> bool:
+    """libjpeg only warns of bad scan data, and imagecodecs drops its warnings."""
+    marker = _MARKER.search(jpeg, jpeg.find(b"\xff\xda") + 2)
+    return marker is None or marker[0] != b"\xff\xd9" or jpeg.find(bytes(32), 0, marker.start()) >= 0
+
+
+class _StoredLevel:
+    """One level as a grid of tiles. A strip is a tile as wide as the image."""
+
+    def __init__(self, planes: Planes, follow_tags: bool) -> None:
+        self._page = page = planes[0].keyframe
+        self.width, self.height = page.imagewidth, page.imagelength
+        is_jpeg = page.compression == COMPRESSION.JPEG
+        colours = {PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE}
+        if page.photometric not in colours and not (is_jpeg and page.photometric == PHOTOMETRIC.YCBCR):
+            raise UnreadableError("its colours are neither RGB nor grey. Export it as RGB")
+        if page.dtype not in (np.uint8, np.uint16) or page.samplesperpixel > 4:
+            raise UnreadableError(f"its pixels are {page.samplesperpixel} × {page.dtype}. Export it as RGB")
+        is_planar = page.planarconfig == PLANARCONFIG.SEPARATE and page.samplesperpixel > 1
+        self._samples_in_chunk = 1 if is_planar else page.samplesperpixel
+        self._chunks_in_page = page.samplesperpixel if is_planar else 1
+        # Uncompressed images often are one huge strip, of which any rows can be read.
+        self._is_raw = not page.is_tiled and all(plane.is_contiguous for plane in planes) and page.is_final
+        self.tile_width = page.tilewidth if page.is_tiled else self.width
+        self.tile_height = page.tilelength if page.is_tiled else min(page.rowsperstrip, self.height)
+        if self._is_raw:
+            self.tile_height = _RAW_STRIP_ROWS
+        if self.tile_width * self.tile_height > MAX_DECODED_PIXELS:
+            raise too_large_to_decode("a strip or tile of it")
+        self.columns = -(-self.width // self.tile_width)
+        self._count = self.columns * -(-self.height // self.tile_height)
+        self._planes = [(plane.dataoffsets, plane.databytecounts, plane.jpegtables) for plane in planes]
+        if not self._is_raw and len(planes[0].dataoffsets) < self._count * self._chunks_in_page:
+            raise UnreadableError("it lists fewer tiles than its size needs. Copy or export it again")
+        # As in OpenSlide, the photometric tag gives the colour space: a decoder would guess YCbCr.
+        self.jpeg_space = None
+        if follow_tags and is_jpeg and self._samples_in_chunk == 3 and page.bitspersample == 8:
+            self.jpeg_space = "RGB" if page.photometric == PHOTOMETRIC.RGB else "YCBCR"
+        self._decode_chunk = page.decode
+
+    def extents(self, index: int) -> list[tuple[int, int]]:
+        """Offset and length in the file of each chunk of a tile."""
+        samples = range(self._chunks_in_page)
+        if self._is_raw:
+            row_bytes = self.width * self._samples_in_chunk * self._page.dtype.itemsize
+            top = index * self.tile_height
+            length = min(self.tile_height, self.height - top) * row_bytes
+            starts = [(sample * self.height + top) * row_bytes for sample in samples]
+            return [(offsets[0] + start, length) for offsets, _, _ in self._planes for start in starts]
+        chunks = [sample * self._count + index for sample in samples]
+        return [(offsets[chunk], counts[chunk]) for offsets, counts, _ in self._planes for chunk in chunks]
+
+    def decode(self, index: int, chunks: list[bytes]) -> np.ndarray:
+        """uint8 RGB or RGBA."""
+        page = self._page
+        if self.jpeg_space:
+            tile = imagecodecs.jpeg8_decode(
+                chunks[0], tables=page.jpegtables, colorspace=self.jpeg_space, outcolorspace="RGB"
+            )
+            if tile.shape[:2] != (self.tile_height, self.tile_width) and page.is_tiled:
+                raise ValueError("the tile has the wrong size")
+            return tile
+        if self._is_raw:
+            stored_type = page.dtype.newbyteorder(page.parent.byteorder)
+            shape = (-1, self.width, self._samples_in_chunk)
+            parts = [np.frombuffer(chunk, stored_type).reshape(shape) for chunk in chunks]
+        else:
+            tables = [tables for _, _, tables in self._planes for _ in range(self._chunks_in_page)]
+            parts = [
+                self._decode_chunk(chunk, index, jpegtables=table)[0][0]
+                for chunk, table in zip(chunks, tables, strict=True)
+            ]
+        return self._as_colour(parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1))
+
+    def _as_colour(self, tile: np.ndarray) -> np.ndarray:
+        page = self._page
+        if page.photometric == PHOTOMETRIC.PALETTE:
+            return (page.colormap.T >> 8).astype(np.uint8)[tile[..., 0]]
+        if page.bitspersample > 8:
+            tile = (tile >> (page.bitspersample - 8)).astype(np.uint8)
+        if page.photometric == PHOTOMETRIC.MINISWHITE:
+            tile = 255 - tile
+        if tile.shape[2] < 3:
+            tile = tile[..., [0, 0, 0, 1][: tile.shape[2] + 2]]
+        return without_needless_alpha(tile)
+
+
+class _Pass:
+    """Reads boxes that are known in advance, and keeps each tile from its first use to its last."""
+
+    def __init__(
+        self, level: _StoredLevel, boxes: Iterable[Box], decode: Callable[[int], np.ndarray | None]
+    ) -> None:
+        self._level = level
+        self._decode = decode
+        self._uses = Counter(index for box in boxes for index in self._tiles_under(box))
+        self._decoded: dict[int, np.ndarray | None] = {}
+        self._locks: dict[int, threading.Lock] = {}
+
+    def read(self, box: Box) -> Region:
+        x, y, width, height = box
+        level = self._level
+        tiles = [(index, self._take(index)) for index in self._tiles_under(box)]
+        is_damaged = any(tile is None for _, tile in tiles)
+        has_alpha = is_damaged or any(tile is not None and tile.shape[2] == 4 for _, tile in tiles)
+        pixels = (
+            np.zeros((height, width, 4), np.uint8) if has_alpha else np.empty((height, width, 3), np.uint8)
+        )
+        for index, tile in tiles:
+            if tile is None:
+                continue
+            row, column = divmod(index, level.columns)
+            left, top = column * level.tile_width - x, row * level.tile_height - y
+            piece = tile[max(-top, 0) : height - top, max(-left, 0) : width - left]
+            target = pixels[max(top, 0) :, max(left, 0) :][: piece.shape[0], : piece.shape[1]]
+            if has_alpha:
+                target[..., 3] = 255
+            target[..., : piece.shape[2]] = piece
+        return Region(pixels, is_damaged)
+
+    def _tiles_under(self, box: Box) -> list[int]:
+        x, y, width, height = box
+        level = self._level
+        rows = range(y // level.tile_height, (y + height - 1) // level.tile_height + 1)
+        columns = range(x // level.tile_width, (x + width - 1) // level.tile_width + 1)
+        return [row * level.columns + column for row in rows for column in columns]
+
+    def _take(self, index: int) -> np.ndarray | None:
+        with self._locks.setdefault(index, threading.Lock()):
+            if index not in self._decoded:
+                self._decoded[index] = self._decode(index)
+            self._uses[index] -= 1
+            if self._uses[index] > 0:
+                return self._decoded[index]
+            del self._locks[index]
+            return self._decoded.pop(index)
