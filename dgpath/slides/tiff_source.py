@@ -1,10 +1,10 @@
 """The fast path: TIFF tiles go straight to their codec, and each is decoded once."""
 
 import os
-import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import cache, partial
 from pathlib import Path
 
 import imagecodecs
@@ -24,7 +24,7 @@ from dgpath.slides.source import (
 from dgpath.slides.tiff_layout import Planes
 
 _RAW_STRIP_ROWS = 32
-_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # Any marker but a restart.
+_RESTART_MARKERS = bytes(range(0xD0, 0xD8))
 
 
 class TiffSource(Source):
@@ -56,6 +56,8 @@ class TiffSource(Source):
             tile = stored.decode(index, chunks) if is_sound else None
         except (RuntimeError, ValueError):  # The bases of every codec's errors, and of tifffile's.
             tile = None
+        if tile is not None and stored.jpeg_space and _was_zeroed(chunks[0], tile):
+            tile = None
         if tile is None:
             self.damaged_tiles.add((level, x, y))
         return tile
@@ -71,8 +73,22 @@ class TiffSource(Source):
 
 def _looks_damaged(jpeg: bytes) -> bool:
     """libjpeg only warns of bad scan data, and imagecodecs drops its warnings."""
-    marker = _MARKER.search(jpeg, jpeg.find(b"\xff\xda") + 2)
-    return marker is None or marker[0] != b"\xff\xd9" or jpeg.find(bytes(32), 0, marker.start()) >= 0
+    start, end = jpeg.find(b"\xff\xda") + 2, jpeg.rfind(b"\xff\xd9")
+    if end <= start:
+        return True
+    scan = np.frombuffer(jpeg, np.uint8, end - start + 1, start)
+    # In sound scan data only a zero or a restart follows 0xFF.
+    return bool(scan[1:][scan[:-1] == 0xFF].tobytes().translate(None, b"\0" + _RESTART_MARKERS))
+
+
+def _was_zeroed(jpeg: bytes, tile: np.ndarray) -> bool:
+    """A lost disk block reads as zeros, which decode without complaint. Only flat areas encode to so many."""
+    start = jpeg.find(b"\xff\xda")
+    if jpeg.find(bytes(256), start, jpeg.rfind(b"\xff\xd9")) < 0:
+        return False
+    rows, columns = tile.shape[0] // 8, tile.shape[1] // 8
+    blocks = tile[: rows * 8, : columns * 8].reshape(rows, 8, columns, 8, 3)
+    return not (blocks == blocks[:, :1, :, :1]).all(axis=(1, 3, 4)).any()
 
 
 class _StoredLevel:
@@ -108,6 +124,7 @@ class _StoredLevel:
         if follow_tags and is_jpeg and self._samples_in_chunk == 3 and page.bitspersample == 8:
             self.jpeg_space = "RGB" if page.photometric == PHOTOMETRIC.RGB else "YCBCR"
         self._decode_chunk = page.decode
+        self._palette = page.colormap if page.photometric == PHOTOMETRIC.PALETTE else None
 
     def extents(self, index: int) -> list[tuple[int, int]]:
         """Offset and length in the file of each chunk of a tile."""
@@ -145,8 +162,8 @@ class _StoredLevel:
 
     def _as_colour(self, tile: np.ndarray) -> np.ndarray:
         page = self._page
-        if page.photometric == PHOTOMETRIC.PALETTE:
-            return (page.colormap.T >> 8).astype(np.uint8)[tile[..., 0]]
+        if self._palette is not None:
+            return (self._palette.T >> 8).astype(np.uint8)[tile[..., 0]]
         if page.bitspersample > 8:
             tile = (tile >> (page.bitspersample - 8)).astype(np.uint8)
         if page.photometric == PHOTOMETRIC.MINISWHITE:
@@ -162,46 +179,54 @@ class _Pass:
     def __init__(
         self, level: _StoredLevel, boxes: Iterable[Box], decode: Callable[[int], np.ndarray | None]
     ) -> None:
-        self._level = level
         self._decode = decode
-        self._uses = Counter(index for box in boxes for index in self._tiles_under(box))
+        self._columns = level.columns
+        self._across = cache(partial(_spans, level.tile_width))
+        self._down = cache(partial(_spans, level.tile_height))
+        self._uses = Counter(
+            row * level.columns + column
+            for x, y, width, height in boxes
+            for row, _, _ in self._down(y, height)
+            for column, _, _ in self._across(x, width)
+        )
+        self._locks = {index: threading.Lock() for index in self._uses}
         self._decoded: dict[int, np.ndarray | None] = {}
-        self._locks: dict[int, threading.Lock] = {}
 
     def read(self, box: Box) -> Region:
         x, y, width, height = box
-        level = self._level
-        tiles = [(index, self._take(index)) for index in self._tiles_under(box)]
-        is_damaged = any(tile is None for _, tile in tiles)
-        has_alpha = is_damaged or any(tile is not None and tile.shape[2] == 4 for _, tile in tiles)
-        pixels = (
-            np.zeros((height, width, 4), np.uint8) if has_alpha else np.empty((height, width, 3), np.uint8)
-        )
-        for index, tile in tiles:
-            if tile is None:
-                continue
-            row, column = divmod(index, level.columns)
-            left, top = column * level.tile_width - x, row * level.tile_height - y
-            piece = tile[max(-top, 0) : height - top, max(-left, 0) : width - left]
-            target = pixels[max(top, 0) :, max(left, 0) :][: piece.shape[0], : piece.shape[1]]
-            if has_alpha:
-                target[..., 3] = 255
-            target[..., : piece.shape[2]] = piece
-        return Region(pixels, is_damaged)
-
-    def _tiles_under(self, box: Box) -> list[int]:
-        x, y, width, height = box
-        level = self._level
-        rows = range(y // level.tile_height, (y + height - 1) // level.tile_height + 1)
-        columns = range(x // level.tile_width, (x + width - 1) // level.tile_width + 1)
-        return [row * level.columns + column for row in rows for column in columns]
+        pixels = np.empty((height, width, 3), np.uint8)
+        alpha = None
+        is_damaged = False
+        for row, tile_rows, rows in self._down(y, height):
+            for column, tile_columns, columns in self._across(x, width):
+                tile = self._take(row * self._columns + column)
+                if tile is not None and tile.shape[2] == 3:
+                    pixels[rows, columns] = tile[tile_rows, tile_columns]
+                    continue
+                if alpha is None:
+                    alpha = np.full((height, width), 255, np.uint8)
+                if tile is None:
+                    pixels[rows, columns] = alpha[rows, columns] = 0
+                    is_damaged = True
+                else:
+                    pixels[rows, columns] = tile[tile_rows, tile_columns, :3]
+                    alpha[rows, columns] = tile[tile_rows, tile_columns, 3]
+        return Region(pixels if alpha is None else np.dstack([pixels, alpha]), is_damaged)
 
     def _take(self, index: int) -> np.ndarray | None:
-        with self._locks.setdefault(index, threading.Lock()):
+        with self._locks[index]:
             if index not in self._decoded:
                 self._decoded[index] = self._decode(index)
             self._uses[index] -= 1
-            if self._uses[index] > 0:
-                return self._decoded[index]
-            del self._locks[index]
-            return self._decoded.pop(index)
+            return self._decoded[index] if self._uses[index] else self._decoded.pop(index)
+
+
+def _spans(tile_side: int, start: int, length: int) -> list[tuple[int, slice, slice]]:
+    """Along one axis, each tile under a box: its number, and their overlap in the tile and in the box."""
+    spans = []
+    for edge in range(start - start % tile_side, start + length, tile_side):
+        first, last = max(start, edge), min(start + length, edge + tile_side)
+        spans.append(
+            (edge // tile_side, slice(first - edge, last - edge), slice(first - start, last - start))
+        )
+    return spans

@@ -1,0 +1,78 @@
+import json
+
+import pytest
+
+from dgpath import InputError
+from slide_files import SECTION_CELLS, cells, corners, section, tile_one, write_leica_slide, write_slide
+
+
+def ring(left, top, right, bottom):
+    return [[left, top], [right, top], [right, bottom], [left, bottom], [left, top]]
+
+
+def feature(*rings, name=None):
+    properties = {"classification": {"name": name}} if name else {}
+    return {
+        "type": "Feature",
+        "geometry": {"type": "Polygon", "coordinates": rings},
+        "properties": properties,
+    }
+
+
+LEFT_HALF = feature(ring(-40, 0, 256, 600))
+LEFT_CELLS = cells(128, 128, 256, 384)
+
+
+@pytest.fixture
+def within(tmp_path):
+    def run(content, slide=None, **options):
+        (tmp_path / "r.geojson").write_text(json.dumps(content), encoding="utf-8-sig")
+        return tile_one(slide or write_slide(tmp_path / "a.svs"), regions=tmp_path / "r.geojson", **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LEFT_HALF,
+        LEFT_HALF["geometry"],
+        {"type": "FeatureCollection", "features": [LEFT_HALF, feature(ring(900, 900, 950, 950))]},
+        [LEFT_HALF, {"type": "Feature", "geometry": {"type": "Point", "coordinates": [300, 300]}}],
+        {"type": "MultiPolygon", "coordinates": [[ring(0, 0, 256, 256)], [ring(0, 256, 256, 512)]]},
+    ],
+)
+def test_every_shape_of_file(within, content):
+    assert corners(within(content)) == LEFT_CELLS
+
+
+def test_a_hole_and_an_island_in_it(within):
+    content = [feature(ring(192, 192, 256, 256)), feature(ring(0, 0, 512, 512), ring(192, 192, 320, 320))]
+    assert corners(within(content)) == SECTION_CELLS - cells(192, 192, 320, 320) | {(192, 192)}
+
+
+def test_classes(within):
+    content = [feature(ring(0, 0, 256, 512), name="Tumor"), feature(ring(256, 0, 512, 512))]
+    assert corners(within(content)) == SECTION_CELLS
+    assert corners(within(content, region_classes=["tumor"])) == LEFT_CELLS
+    assert "no area of class Stroma" in within(content, region_classes=["Stroma"]).reason
+
+
+def test_coordinates_count_from_the_scanned_area(within, tmp_path):
+    slide = write_leica_slide(tmp_path / "a.scn", section(), offset=(1000, 700), canvas=3000)
+    assert corners(within(LEFT_HALF, slide)) == {(x + 1000, y + 700) for x, y in LEFT_CELLS}
+
+
+def test_a_folder_of_regions_and_an_edit_in_it(tmp_path):
+    slide = write_slide(tmp_path / "a.svs")
+    assert "no a.geojson" in tile_one(slide, regions=tmp_path).reason
+    (tmp_path / "a.geojson").write_text(json.dumps(LEFT_HALF))
+    assert corners(tile_one(slide, regions=tmp_path)) == LEFT_CELLS
+    (tmp_path / "a.geojson").write_text(json.dumps(feature(ring(256, 0, 512, 512))))
+    assert corners(tile_one(slide, regions=tmp_path)) == SECTION_CELLS - LEFT_CELLS
+
+
+def test_bad_regions(within, tmp_path):
+    assert "not readable GeoJSON" in within({"shapes": []}).reason
+    with pytest.raises(InputError, match="do not exist"):
+        tile_one(tmp_path / "a.svs", regions=tmp_path / "absent")
