@@ -3,7 +3,8 @@
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -12,12 +13,13 @@ from dgpath.data.discovery import stem_of
 from dgpath.data.wording import counted, some
 from dgpath.errors import InputError
 
-MISSING, HARD_LINK = 0, 1
+MISSING = -1  # No hash has this value.
 
 
 def spelling_key(text: str) -> str:
-    """Equal for texts that differ only in letter case, spacing or Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).replace("\u200b", "").casefold().split())
+    """Equal for texts that differ only in letter case, spacing, Unicode form or a final ``.`` or ``.0``."""
+    plain = " ".join(unicodedata.normalize("NFKC", text).replace("\u200b", "").casefold().split())
+    return plain[:-2] if plain.endswith(".0") and plain[:-2].isdecimal() else plain.removesuffix(".") or plain
 
 
 def merge_spellings(rows: pd.DataFrame, warnings: list[str]) -> pd.DataFrame:
@@ -30,32 +32,45 @@ def merge_spellings(rows: pd.DataFrame, warnings: list[str]) -> pd.DataFrame:
         groups = [sorted(each, key=lambda t: (-counts[t], t)) for each in spellings.values() if len(each) > 1]
         if groups:
             merged = sorted(" = ".join(f"'{text}'" for text in group) for group in groups)
-            warnings.append(f"Merged {role} names that differ only in case or spacing: {some(merged, 5)}.")
+            warnings.append(
+                f"Merged {role} names that differ only in how they were typed: {some(merged, 5)}."
+            )
             usual = {text: group[0] for group in groups for text in group}
             rows = rows.assign(**{role: [usual.get(text, text) for text in rows[role].to_numpy()]})
     return rows
 
 
 def file_numbers(paths: Sequence[str]) -> np.ndarray:
-    """For each path `MISSING`, `HARD_LINK`, or a number that is equal for paths that lead to one file."""
+    """For each path `MISSING`, or the hash of its real path, which is equal for all paths to one file.
 
-    def numbers() -> Iterator[int]:
-        for path in paths:
-            try:
-                status = os.stat(path)  # noqa: PTH116 - a Path each would double the time
-                yield HARD_LINK if status.st_nlink > 1 else status.st_ino % 2**62 + 2
-            except (OSError, ValueError):
-                yield MISSING
+    Listing the folders takes far fewer requests to a network drive than asking for each file does.
+    """
+    real = {folder: os.path.realpath(folder or "/") for folder in {path.rpartition("/")[0] for path in paths}}
+    direct: Iterable[str] = paths
+    if any(folder != target for folder, target in real.items()):
+        direct = (f"{real[folder]}/{name}" for folder, _, name in (path.rpartition("/") for path in paths))
+    numbers = np.fromiter(map(hash, direct), np.int64, len(paths))
 
-    return np.fromiter(numbers(), np.int64, len(paths))
+    def listed() -> Iterator[int]:
+        yield MISSING
+        for folder in set(real.values()):
+            with suppress(OSError), os.scandir(folder) as entries:
+                yield from (hash(entry.path) for entry in entries if not entry.is_symlink())
+
+    known = np.sort(np.fromiter(listed(), np.int64))
+    for place in np.flatnonzero(known.take(known.searchsorted(numbers), mode="clip") != numbers):
+        path = paths[int(place)]
+        numbers[place] = hash(os.path.realpath(path)) if os.access(path, os.F_OK) else MISSING
+    return numbers
 
 
 def drop_repeats(rows: pd.DataFrame, numbers: np.ndarray, warnings: list[str]) -> pd.DataFrame:
     """Keep the first row of a file that is listed more than once, under any path or symbolic link."""
-    is_suspect = pd.Series(numbers).duplicated(keep=False).to_numpy()
+    ordered = np.sort(numbers)
+    is_suspect = np.isin(numbers, np.unique(ordered[1:][ordered[1:] == ordered[:-1]]))
     files = rows["path"].to_numpy()[is_suspect]
-    may_be_link = numbers[is_suspect] > HARD_LINK
-    files[may_be_link] = [os.path.realpath(path) for path in files[may_be_link]]
+    exists = numbers[is_suspect] != MISSING
+    files[exists] = [os.path.realpath(path) for path in files[exists]]
     files = pd.Series(files, index=rows.index[is_suspect], dtype=object)
     files = files[files.duplicated(keep=False)]
     if files.empty:
@@ -98,8 +113,8 @@ def name_slides(rows: pd.DataFrame, one_per_row: bool, warnings: list[str]) -> p
     clashing = slides[ids.duplicated(keep=False)]
     if len(clashing):
         warnings.append(
-            f"Slide ids that repeat were made distinct: {some(clashing['slide'].unique())}. If they are scans "
-            "of one slide, give them the same patient, or the scores will be too high."
+            f"Slide ids that repeat were made distinct: {some(clashing['slide'].unique())}. If they are "
+            "scans of one slide, give them the same patient, or the scores will be too high."
         )
     for mark in slides.columns.drop("slide"):
         # The first mark that tells all of a name's slides apart; at the last, all marks together.

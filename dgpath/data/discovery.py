@@ -8,7 +8,7 @@ from pathlib import Path
 from dgpath.data.cohort import ItemKind
 from dgpath.data.feature_files import FEATURE_SUFFIXES, holds_features
 from dgpath.data.patch_files import PATCH_SUFFIXES, is_region, spread_sample
-from dgpath.data.wording import some
+from dgpath.data.wording import UNPRINTABLE, some
 from dgpath.errors import InputError
 from dgpath.slides.formats import PICTURE_SUFFIXES, SLIDE_SUFFIXES
 
@@ -50,6 +50,8 @@ def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
         if is_folder:
             yield from walk(path, above | {real})
         elif suffix_of(path) in KNOWN_SUFFIXES:
+            if UNPRINTABLE.search(path):
+                raise InputError(f"The name {path!r} has a control character or is not UTF-8. Rename it.")
             yield path
 
 
@@ -58,7 +60,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def choose_files(paths: Sequence[str], kind: ItemKind | None) -> list[str]:
-    """Those of ``paths`` that are data, not the masks, thumbnails and coordinates that tools leave beside it."""
+    """Those of ``paths`` that are data, not the masks, thumbnails and coordinates left beside it."""
     if kind:
         paths = [path for path in paths if suffix_of(path) in _SUFFIXES[kind]]
     features = [path for path in paths if suffix_of(path) in FEATURE_SUFFIXES and holds_features(path)]
@@ -117,25 +119,41 @@ def locate(
     paths = []
     for name, site in zip(names, sites, strict=True):
         path = name.replace("\\", "/")
-        if path.startswith("~/"):
-            path = str(Path(path).expanduser())
-        path = os.path.normpath(path if path.startswith("/") else base + path)
+        if path[0] != "/":
+            path = str(Path.home()) + path[1:] if path[:2] == "~/" else base + path
+        if "/." in path or "//" in path:
+            path = os.path.normpath(path)
         if suffix_of(path) not in KNOWN_SUFFIXES or (search and not os.access(path, os.F_OK)):
-            if index is None:
-                index = defaultdict(list)
-                for file in walk(base):
-                    index[stem_of(file)].append(file)
-            path = _best_match(name, site, index.get(stem_of(path), []), kind) or path
+            index = _index(base, kind) if index is None else index
+            path = _look_up(index, base, name.replace("\\", "/"), site) or path
         paths.append(path)
     return paths
 
 
-def _best_match(name: str, site: str, files: list[str], kind: ItemKind | None) -> str | None:
-    tail = "/" + name.replace("\\", "/").casefold()
-    files = [file for file in files if file.casefold().endswith(tail)] or files
-    files = choose_files(files, kind) if len(files) > 1 or kind else files
-    for folder in (tail.rpartition("/")[0].rpartition("/")[2], site.casefold()):
-        files = [file for file in files if f"/{folder}/" in file.casefold()] or files
+def _index(base: str, kind: ItemKind | None) -> dict[str, list[str]]:
+    """The files under ``base`` by ``stem``, and by ``folder/stem``."""
+    index = defaultdict(list)
+    for file in choose_files(list(walk(base)), kind):
+        index[stem_of(file)].append(file)
+        index[f"{_folder_of(file)}/{stem_of(file)}"].append(file)
+    return index
+
+
+def _folder_of(path: str) -> str:
+    return path.rpartition("/")[0].rpartition("/")[2]
+
+
+def _look_up(index: dict[str, list[str]], base: str, name: str, site: str) -> str | None:
+    stem, folder = stem_of(name), _folder_of(name).lstrip(".")
+    files = index.get(f"{folder}/{stem}") or index.get(stem, [])
+    if folder and f"{folder}/{stem}" not in index:
+        if len(files) != 1:
+            return None
+        # A namesake in another folder is another file, unless it holds the named slide's features.
+        are_its_features = suffix_of(files[0]) in FEATURE_SUFFIXES and suffix_of(name) not in FEATURE_SUFFIXES
+        return files[0] if are_its_features or "/" not in files[0][len(base) :] else None
+    files = [file for file in files if file.endswith(f"/{name}")] or files
+    files = [file for file in files if f"/{site}/".casefold() in file[len(base) - 1 :].casefold()] or files
     if len(files) > 1:
         raise InputError(
             f"'{name}' fits several files: {some(files)}. Give --root the folder with the right ones, "

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from dgpath.data.feature_layout import Layout, hdf5_layout, torch_layout
 from dgpath.errors import InputError
 
 FEATURE_SUFFIXES = (".h5", ".hdf5", ".pt")
@@ -24,29 +25,21 @@ class FeatureCoords(NamedTuple):
     unit: Literal["px", "um"]
 
 
-class _Layout(NamedTuple):
-    rows: int
-    width: int
-    dtype: np.dtype | None = None
-    start: int | None = None  # Where the rows begin in the file, if they lie there one after another.
-
-
 class FeatureFiles:
     """A `Source` of feature vectors. A file with one vector for the whole slide holds one sample."""
 
     def __init__(self, paths: Sequence[str]) -> None:
         self.paths = [str(path) for path in paths]
-        self._layouts = [_read_layout(path) for path in self.paths]
-        by_width = {
-            each.width: path for path, each in zip(self.paths, self._layouts, strict=True) if each.rows
-        }
+        shapes = [_read_shape(path) for path in self.paths]
+        by_width = {width: path for path, (rows, width) in zip(self.paths, shapes, strict=True) if rows}
         if len(by_width) != 1:
             found = (
                 ", ".join(f"{width} in {path}" for width, path in by_width.items()) or "every file is empty"
             )
             raise InputError(f"The features need one width ({found}). Use one encoder for all slides.")
         self.width: int = next(iter(by_width))
-        self.counts = np.array([layout.rows for layout in self._layouts], dtype=np.int64)
+        self.counts = np.array([rows for rows, _ in shapes], dtype=np.int64)
+        self._layouts: dict[int, Layout | None] = {}
         self._local = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -57,7 +50,9 @@ class FeatureFiles:
 
     def read(self, items: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """float32 (N, width)."""
-        items, offsets = np.asarray(items), np.asarray(offsets)
+        items, offsets = np.asarray(items), np.asarray(offsets, dtype=np.int64)
+        if ((offsets < 0) | (offsets >= self.counts[items])).any():
+            raise IndexError("An offset lies outside its feature file.")
         features = np.empty((len(items), self.width), dtype=np.float32)
         order = np.lexsort((offsets, items))
         for places in np.split(order, np.flatnonzero(np.diff(items[order])) + 1) if len(order) else ():
@@ -91,11 +86,14 @@ class FeatureFiles:
 
     def _rows(self, item: int, offsets: np.ndarray) -> np.ndarray:
         """The rows at sorted ``offsets``."""
-        layout = self._layouts[item]
-        if layout.start is not None:
-            return np.memmap(self.paths[item], layout.dtype, "r", layout.start, layout[:2])[offsets]
+        path = self.paths[item]
+        if item not in self._layouts:
+            array = _open_array(path)
+            self._layouts[item] = torch_layout(path, array) if _is_torch(path) else hdf5_layout(array)
+        if layout := self._layouts[item]:
+            return layout.read(path, offsets)
         array = self._opened(item)
-        if _is_torch(self.paths[item]):
+        if _is_torch(path):
             return array.reshape(-1, self.width)[offsets.tolist()].float().numpy()
         if array.ndim == 1:
             return array[:]
@@ -167,15 +165,13 @@ def _open_tensor(path: str) -> Any:
     return tensor.detach()
 
 
-def _read_layout(path: str) -> _Layout:
+def _read_shape(path: str) -> tuple[int, int]:
     with _reading(path):
         array = _open_array(path)
         if array.ndim not in (1, 2):
             raise ValueError(f"their shape is {tuple(array.shape)}, not (patches, width) or (width,)")
         rows, width = array.shape if array.ndim == 2 else (1, len(array))
-        if _is_torch(path):
-            return _Layout(rows if width else 0, width)
-        return _Layout(rows if width else 0, width, array.dtype, array.id.get_offset())
+        return rows if width else 0, width
 
 
 def _grid_step(xy: np.ndarray) -> float | None:

@@ -96,8 +96,8 @@ def _slide_resolutions(items: pd.DataFrame, every_slide: bool, warnings: list[st
         warnings.append(f"Cannot open {some(unreadable)}. Such slides are left out of the scores.")
     if len(unknown := resolutions["id"][resolutions["mpp"].isna()]):
         warnings.append(
-            f"The resolution of {some(unknown)} is unknown. Such slides are left out of the scores unless you "
-            "state it in the manifest's mpp column or tile with --level."
+            f"The resolution of {some(unknown)} is unknown. Such slides are left out of the scores unless "
+            "you state it in the manifest's mpp column or tile with --level."
         )
     return resolutions
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from dgpath.data.cohort import Cohort, ItemKind, LabelLevel
 from dgpath.data.file_checks import check_files
-from dgpath.data.wording import counted, some
+from dgpath.data.wording import PLACEHOLDERS, counted, some
 
 Counts = dict[str, dict[str, int]]
 _FEW_SAMPLES = 10
@@ -19,8 +19,9 @@ _CONFOUNDED_SHARE = 0.25  # Of the way from chance to a perfect score.
 class Inspection:
     """A cohort in figures. Counts are by site, then by label.
 
-    ``counts`` are rows; ``patients``, ``slides`` and ``patches`` are None where unknown. ``resolutions`` counts
-    slides by site, then by µm/px. ``site_only_score`` is the best balanced accuracy that the site alone gives.
+    ``counts`` are rows; ``patients``, ``slides`` and ``patches`` are None where unknown. ``resolutions``
+    counts slides by site, then by µm/px. ``site_only_score`` is the best balanced accuracy that the site
+    alone can give.
     """
 
     name: str
@@ -56,6 +57,7 @@ def inspect_cohort(cohort: Cohort, *, every_slide: bool = False) -> Inspection:
     warnings = [
         *cohort.warnings,
         *files.warnings,
+        *_placeholder_warnings(groups),
         *_class_warnings(scored, level),
         *_confounding_warnings(scored, site_only_score),
         *_grouping_warnings(groups, cohort.kind),
@@ -86,6 +88,16 @@ def _as_counts(table: pd.DataFrame | None) -> Counts | None:
     return {site: {label: int(n) for label, n in row.items() if n} for site, row in table.iterrows()}
 
 
+def _placeholder_warnings(groups: pd.DataFrame) -> Iterator[str]:
+    for role, effect in {
+        "label": "is learnt and scored as a class",
+        "patient": "counts as one person",
+    }.items():
+        for text in groups[role].unique():
+            if text.casefold() in PLACEHOLDERS:
+                yield f"The {role} '{text}' {effect}. If it means that none is known, empty those cells."
+
+
 def _class_warnings(scored: pd.DataFrame, unit: str) -> Iterator[str]:
     present = scored > 0
     if len(scored) < 2:
@@ -97,20 +109,20 @@ def _class_warnings(scored: pd.DataFrame, unit: str) -> Iterator[str]:
     is_local = present.sum() == 1
     if local := [f"'{label}' at {present[label].idxmax()}" for label in scored.columns[is_local]]:
         yield (
-            f"A class is found at only one site: {some(local, 5)}. When that site is held out the model has no "
-            "output for the class, so all its samples count as wrong."
+            f"A class is found at only one site: {some(local, 5)}. When that site is held out the model has "
+            "no output for the class, so all its samples count as wrong."
         )
     if lone := list(scored.index[present.sum(axis="columns") == 1]):
         yield (
-            f"A site has only one class: {some(lone, 5)}. Its balanced accuracy is that class's recall, which "
-            "a constant guess can make perfect, and its AUC is undefined."
+            f"A site has only one class: {some(lone, 5)}. Its balanced accuracy is that class's recall, "
+            "which a constant guess can make perfect, and its AUC is undefined."
         )
     cells = scored.stack()
     shared = scored.loc[:, ~is_local].stack()
     if gaps := [f"'{label}' at {site}" for site, label in shared.index[shared == 0]]:
         yield (
-            f"A class is missing at a site: {some(gaps, 5)}. That site is scored on the classes it has, so its "
-            "score is not comparable with the others'."
+            f"A class is missing at a site: {some(gaps, 5)}. That site is scored on the classes it has, "
+            "so its score is not comparable with the others'."
         )
     few = cells[(cells > 0) & (cells < _FEW_SAMPLES)].sort_values(kind="stable")
     if len(few):
@@ -151,7 +163,7 @@ def _grouping_warnings(groups: pd.DataFrame, kind: ItemKind) -> Iterator[str]:
         yield (
             f"{counted(len(travellers), 'patient')} at two sites or more: "
             f"{some([f'{patient} ({at})' for patient, at in travellers.items()])}. They are left out of "
-            "training when one of their sites is held out. If these are different people, give them different ids."
+            "training when one of their sites is held out. If they are namesakes, change their ids."
         )
 
     owners = groups.assign(owner=groups["patient"].where(has_patient, "slide " + groups["slide"]))
@@ -159,7 +171,8 @@ def _grouping_warnings(groups: pd.DataFrame, kind: ItemKind) -> Iterator[str]:
     loose = groups[~has_patient & ~has_slide].groupby("site")["rows"].sum()
     units = units.add(loose, fill_value=0).astype(int)
     if len(small := units[units < _FEW_GROUPS]):
+        listed = [f"{site} has {n}" for site, n in small.items()]
         yield (
-            f"Too few patients or slides to split a site: {some([f'{s} has {n}' for s, n in small.items()], 5)}. "
+            f"Too few patients or slides to split a site: {some(listed, 5)}. "
             "Validation there is thin or absent, and its score says little about its other patients."
         )

@@ -50,13 +50,12 @@ def load_cohort(
         )
     else:
         cohort = _from_files(Path(data).expanduser(), options, labelled)
-    if "missing" in cohort.items and not allow_missing:
+    if "missing" in cohort.items and cohort.kind != "slides" and not allow_missing:
         missing = cohort.items.loc[cohort.items["missing"], "path"]
-        if cohort.kind != "slides":
-            raise InputError(
-                f"Cannot find {len(missing):,} of {counted(len(cohort.items), 'file')}: {some(missing)}. "
-                "Paths are relative to the table, or to --root; `dgpath inspect` lists the missing ones."
-            )
+        raise InputError(
+            f"Cannot find {len(missing):,} of {counted(len(cohort.items), 'file')}: {some(missing)}. "
+            "Paths are relative to the table, or to --root; `dgpath inspect` lists the missing ones."
+        )
     return cohort
 
 
@@ -71,6 +70,9 @@ def _from_dataset(data: str | Path, settings: Settings, cache: Path) -> Cohort |
             return _from_dataset(str(data), settings, cache)
         hint = f" {unknown_name('dataset', str(data), names)}" if path.stem == str(data) else ""
         raise InputError(f"There is no file or folder {data}. Check the path.{hint}")
+    path = (
+        path.parent if path.name == "metadata.csv" else path
+    )  # A dataset's own table stands for its folder.
     name = _recognising_dataset(path)
     return settings.create("dataset", name).load(path.resolve()) if name else None
 

@@ -9,7 +9,7 @@ from dgpath.data.cleaning import spelling_key
 from dgpath.data.discovery import locate
 from dgpath.data.table_options import TableOptions
 from dgpath.data.tables import column_key, read_table, table_from_frame
-from dgpath.data.wording import counted, some
+from dgpath.data.wording import PLACEHOLDERS, counted, some
 from dgpath.errors import InputError, unknown_name
 
 USUAL_NAMES = {
@@ -39,8 +39,6 @@ def read_manifest(
     source = str(data) if isinstance(data, Path) else "the table"
     named = {role: name for role in USUAL_NAMES if (name := getattr(options, f"{role}_column", None))}
     rows, header = _read_roles(data, source, named)
-    if rows.empty and len(rows.columns):
-        raise InputError(f"{source} has no rows below its header. Add a row for each file.")
     if "path" not in rows and "slide" not in rows:
         raise _no_column("path", source, named, header)
     if options.clinical:
@@ -57,8 +55,8 @@ def read_manifest(
         if unlabelled.all():
             raise InputError(f"No row of {source} has a label. Fill them in, or use --label-column.")
         warnings.append(
-            f"Left out {counted(unlabelled.sum(), 'row')} with no label (row {some(rows.index[unlabelled])}). "
-            "The scores speak of the rest only."
+            f"Left out {counted(unlabelled.sum(), 'row')} with no label "
+            f"(row {some(rows.index[unlabelled])}). The scores speak of the rest only."
         )
         rows = rows[~unlabelled]
     for column, what in {"id": "file", **({"site": "site"} if labelled else {})}.items():
@@ -89,6 +87,8 @@ def _read_roles(
     keys = [key for each in choices.values() for key in each]
     table = read_table(data, keys) if isinstance(data, Path) else table_from_frame(data, keys)
     header = table.attrs.pop("header")
+    if table.empty and len(table.columns):
+        raise InputError(f"{source} has no rows below its header. Check that it is the right table.")
     columns = {}
     for role, each in choices.items():
         found = [key for key in each if key in table]
@@ -162,7 +162,7 @@ def _resolutions(texts: pd.Series, source: str) -> pd.Series:
     """µm per pixel. No resolution is in the thousands, so a comma is a decimal one."""
     numbers = {}
     for text in texts.unique():
-        is_gap = text.casefold() in ("", "na", "n/a", "#n/a", "nan", "none", "null", "-", "unknown")
+        is_gap = not text or text.casefold() in PLACEHOLDERS
         numbers[text] = np.nan if is_gap else pd.to_numeric(text.replace(",", "."), errors="coerce")
         if not is_gap and not 0 < numbers[text] < 100:
             raise InputError(

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
+import imagecodecs
 import numpy as np
 from PIL import Image, ImageOps
 
@@ -17,7 +17,7 @@ _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
 
 
 class PatchFiles:
-    """A `Source` of one RGB patch a file. A patch of another size is cut to its central square and resized."""
+    """A `Source` of one RGB patch a file. Another size is cut to its central square and resized."""
 
     def __init__(self, paths: Sequence[str], size: int) -> None:
         self.paths = np.asarray(paths, dtype=object)
@@ -31,11 +31,13 @@ class PatchFiles:
         """uint8 (N, size, size, 3)."""
         pixels = np.empty((len(items), self.size, self.size, 3), dtype=np.uint8)
         for out, path in zip(pixels, self.paths[items], strict=True):
+            if _decode_plain(path, out):
+                continue
             with _opened(path) as image:
                 rgb = _as_rgb(image)
                 if rgb.size != (self.size, self.size):
                     rgb = ImageOps.fit(rgb, (self.size, self.size), Image.Resampling.BILINEAR)
-                out[:] = rgb
+                out[:] = np.asarray(rgb)
         return pixels
 
 
@@ -68,6 +70,20 @@ def is_region(path: str) -> bool | None:
         return True
     except (OSError, ValueError):
         return None
+
+
+def _decode_plain(path: str, out: np.ndarray) -> bool:
+    """Decode a whole 8-bit RGB JPEG or PNG of the right size straight into ``out``, if that is what it is."""
+    with suppress(OSError, ValueError, RuntimeError):
+        with open(path, "rb") as file:  # noqa: PTH123
+            data = file.read(2 * out.nbytes + 2**12)
+        if data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9"):
+            imagecodecs.jpeg8_decode(data, out=out)
+            return True
+        if data[12:16] + data[24:26] + data[-8:-4] == b"IHDR\x08\x02IEND" and b"tRNS" not in data:
+            imagecodecs.spng_decode(data, out=out)
+            return True
+    return False
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import csv
 import re
 import zipfile
+from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dgpath.data.wording import UNPRINTABLE
 from dgpath.errors import InputError
 from dgpath.spreadsheet import unescape
 
@@ -63,7 +65,7 @@ def _read_text(path: Path, wanted: dict[str, str]) -> pd.DataFrame:
     with path.open(encoding="utf-8-sig", newline="") as file:
         top = file.read(2**16).splitlines()[:_HEADER_WITHIN_ROWS]
         if any("\0" in line for line in top):
-            raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as .xlsx.")
+            raise InputError(f"{path} has NUL bytes, so it is not UTF-8 text. Save it as 'CSV UTF-8'.")
         readings = {
             separator: [next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in top]
             for separator in ",\t;|"
@@ -148,48 +150,57 @@ def _collect(
     ragged: bool = False,
 ) -> pd.DataFrame:
     header = [name.strip() for name in header]
+    _check_printable(source, [first - 1], ["".join(header)])
     places: dict[str, int] = {}
     for place, title in enumerate(header):
         name = wanted.get(column_key(title)) if wanted else title
         if name and places.setdefault(name, place) != place:
             raise InputError(f"{source} has two columns called '{title}'. Rename or delete one.")
 
-    blocks = []
-    for numbers, block in _blocks(source, header, rows, first, ragged):
-        cells = np.empty((len(block), len(places)), dtype=object)
-        for column, place in enumerate(places.values()):
-            # One string for each distinct value keeps a million labels in a few bytes each.
-            texts = {text: text.strip() for text in {row[place] for row in block}}
-            cells[:, column] = [texts[row[place]] for row in block]
-        part = pd.DataFrame(
-            cells, index=np.array(numbers, dtype=np.int64), columns=list(places), dtype=object
-        )
-        blocks.append(unescape(part).astype(object) if "\n'" in "\n".join(["", *cells.ravel()]) else part)
-    table = pd.concat(blocks)
+    columns: list[list[str]] = [[] for _ in places]
+    numbers = array("q")
+    seen: dict[str, str] = {}  # One string for each repeated value keeps a million labels small.
+    for block in _blocks(source, header, enumerate(rows, first), ragged):
+        numbers.extend(block)
+        for column, place in zip(columns, places.values(), strict=True):
+            texts = [row[place].strip() for row in block.values()]
+            _check_printable(source, block, texts)
+            column.extend(map(seen.setdefault, texts, texts))
+        if len(seen) > 50_000:
+            seen.clear()
+    table = pd.DataFrame(index=np.array(numbers))
+    for name in places:
+        table[name] = pd.Series(texts := columns.pop(0), table.index, dtype=object)
+        if any("'" in text for text in texts):
+            table[name] = unescape(table[[name]]).iloc[:, 0].astype(object)
     table.attrs["header"] = [title for title in header if title]
     return table
 
 
+def _check_printable(source: Path | str, numbers: Iterable[int], texts: list[str]) -> None:
+    if not "".join(texts).isprintable():
+        for number, text in zip(numbers, texts, strict=True):
+            if UNPRINTABLE.search(text):
+                raise InputError(f"Row {number} of {source} has a control character in {text!r}. Remove it.")
+
+
 def _blocks(
-    source: Path | str, header: list[str], rows: Rows, first: int, ragged: bool
-) -> Iterator[tuple[list[int], list[Sequence[str]]]]:
-    """Row numbers and full-width rows, a few thousand at a time. A repeated header is not a row."""
-    numbers: list[int] = []
-    block: list[Sequence[str]] = []
+    source: Path | str, header: list[str], rows: Iterator[tuple[int, Sequence[str]]], ragged: bool
+) -> Iterator[dict[int, Sequence[str]]]:
+    """Full-width rows by their numbers, a few at a time. A repeated header is not a row."""
     width = len(header)
-    for number, row in enumerate(rows, first):
-        if len(row) != width:
+    while block := dict(islice(rows, 500)):
+        for number in [
+            n for n, row in block.items() if len(row) != width or not row[0].strip() or row == header
+        ]:
+            row = block[number]
             if not ragged and "".join(row[width:]).strip():
                 raise InputError(
                     f"Row {number} of {source} has {len(row)} cells, but the header has {width}. "
                     "Put quotes around any value that holds the separator, such as a decimal comma."
                 )
-            row = [*row, *[""] * width][:width]
-        if row != header and "".join(row).strip():
-            numbers.append(number)
-            block.append(row)
-            if len(block) == 5000:
-                _check_size(source, rows=number - first + 1)
-                yield numbers, block
-                numbers, block = [], []
-    yield numbers, block
+            block[number] = row = [*row, *[""] * width][:width]
+            if row == header or not "".join(row).strip():
+                del block[number]
+        _check_size(source, rows=next(reversed(block), 0) - _HEADER_WITHIN_ROWS)
+        yield block

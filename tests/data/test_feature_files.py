@@ -29,7 +29,7 @@ def test_random_rows_of_every_layout_are_the_stored_ones(tmp_path):
     arrays = [
         rng.normal(size=(rows, 6)).astype(np.float16).astype(np.float32) for rows in [99] * 8 + [1, 1, 0]
     ]
-    torch.save(torch.tensor(arrays[6]), tmp_path / "clam.pt")
+    torch.save(torch.tensor(np.r_[arrays[0], arrays[6]])[99:], tmp_path / "clam.pt")
     torch.save(torch.tensor(arrays[7]).half(), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
     paths = [
         write(tmp_path / "clam.h5", arrays[0], chunks=(1, 6), maxshape=(None, 6)),
@@ -59,6 +59,19 @@ def test_random_rows_of_every_layout_are_the_stored_ones(tmp_path):
     source = pickle.loads(pickle.dumps(source))
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(check, [0, 1, 25, 40, 2000]))
+
+
+def test_a_file_that_grew_batch_by_batch_beside_its_coordinates(tmp_path):
+    features = np.random.default_rng(0).normal(size=(600, 64)).astype(np.float32)
+    with h5py.File(tmp_path / "clam.h5", "w") as file:
+        for name, width in {"features": 64, "coords": 2}.items():
+            file.create_dataset(name, (0, width), "f4", chunks=(1, width), maxshape=(None, width))
+        for end in range(100, 601, 100):
+            for dataset in file.values():
+                dataset.resize(end, axis=0)
+                dataset[end - 100 :] = features[end - 100 : end, : dataset.shape[1]]
+    source = FeatureFiles([tmp_path / "clam.h5"])
+    np.testing.assert_array_equal(source.read(np.zeros(600, int), np.arange(600)), features)
 
 
 def test_few_files_stay_open(tmp_path):

@@ -1,3 +1,5 @@
+import shutil
+
 import h5py
 import numpy as np
 import pandas as pd
@@ -87,6 +89,12 @@ def test_root_finds_files_listed_on_another_computer(tmp_path, put, table):
     assert columns(cohort, "id", "path") == [["a", f"{tmp_path}/here/a.svs"]]
 
 
+def test_a_missing_file_is_not_mistaken_for_a_namesake(tmp_path, put, table):
+    put("wsi/B/s.svs", "thumbs/t.jpg")
+    cohort = load_cohort(table("path,label,site", "A/s.svs,x,A", "B/s.svs,x,B", "t,x,B"), root=tmp_path)
+    assert cohort.items["missing"].tolist() == [True, False, True]
+
+
 def test_columns_are_named_by_keyword_or_by_settings(table):
     path = table("Scan,Grade,label,Lab,Who,split", "a.svs,2,x,A,p,nonsense")
     settings = Settings({"table": {"path_column": "scan", "label_column": "label"}}, sections=["table"])
@@ -152,6 +160,11 @@ def test_spellings_are_merged_and_reported(table):
     assert "1 row with no label (row 5)" in cohort.warnings[0]
     assert [warning.split()[1] for warning in cohort.warnings[1:]] == ["site", "label", "patient"]
     assert "'tumor' = 'Tumor'" in cohort.warnings[2]
+
+
+def test_whole_numbers_saved_with_a_point_are_the_same_label(table):
+    cohort = load_cohort(table("path,label,site", "a.svs,1,A", "b.svs,1.0,A", "c.svs,1.5,A", "d.svs,10,A"))
+    assert cohort.classes == ["1", "1.5", "10"]
 
 
 def test_a_file_listed_twice_or_through_a_link_is_kept_once(tmp_path, put, table):
@@ -231,6 +244,12 @@ def test_class_folders_of_slides(tmp_path, put):
     assert columns(cohort, "id", "label") == [["s (A)", "x"], ["t", "y"], ["s (B)", "x"]]
 
 
+def test_a_folder_name_cannot_steer_the_terminal(tmp_path, put):
+    put("A/\x1b[2J/a.png")
+    with pytest.raises(InputError, match=r"\\x1b.* control character"):
+        load_cohort(tmp_path)
+
+
 def test_large_or_tiled_images_are_slides_unless_told_otherwise(tmp_path, put):
     put("patch.tif", "patch.png")
     Image.new("RGB", (2049, 8)).save(tmp_path / "region.png")
@@ -262,6 +281,12 @@ def test_broken_dataset_plugins_do_not_block_a_folder(tmp_path, put, monkeypatch
         monkeypatch.setitem(registry().entries["dataset"], name, Entry(target, "a test", False))
     put("A/x/a.png")
     assert load_cohort(tmp_path).sites == ["A"]
+
+
+def test_the_files_of_one_dicom_series_are_one_slide(real_data, tmp_path):
+    for name in ("1.dcm", "2.dcm"):
+        shutil.copy(real_data / "slides/highdicom_sm_image.dcm", tmp_path / name)
+    assert load_cohort(tmp_path, labelled=False).items["id"].tolist() == ["1"]
 
 
 def test_the_real_cohorts(real_data):

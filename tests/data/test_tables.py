@@ -82,6 +82,7 @@ def test_a_workbook_with_notes_a_title_and_numbers(tmp_path):
         ("m.csv", CLEAN.replace("0.25", "40x").encode(), "Row 2 .* has mpp '40x'"),
         ("m.csv", CLEAN.replace("0.25", "-1").encode(), "Row 2 .* has mpp '-1'"),
         ("m.xlsx", CLEAN.encode(), "not a readable workbook"),
+        ("m.csv", CLEAN.replace("tumor", "\x1b[2J").encode(), "Row 2 .* control character"),
         ("m.xls", b"", "Save .* as .xlsx"),
     ],
 )

@@ -51,7 +51,7 @@ def _reason(error: Exception) -> str:
 
 
 class Gdc:
-    """The GDC's API at ``url``. Failures that may pass are tried ``retries`` more times, with growing pauses."""
+    """The GDC's API at ``url``. A failure that may pass gets ``retries`` more tries, ever further apart."""
 
     def __init__(self, url: str, retries: int) -> None:
         self._client = httpx.Client(base_url=url, timeout=60, follow_redirects=True)
@@ -94,8 +94,8 @@ class Gdc:
                     raise ValueError(f"it gave {before} of {total} files")
         except (httpx.HTTPError, ValueError, KeyError, TypeError) as error:
             raise InputError(
-                f"Cannot list the slides at {self._client.base_url} ({_reason(error)}). Check the network and "
-                "try again, or work from files that you have with --existing or --sample-sheet."
+                f"Cannot list the slides at {self._client.base_url} ({_reason(error)}). Check the network "
+                "and try again, or work from files that you have with --existing or --sample-sheet."
             ) from error
 
     def download(

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 from dgpath import Cohort, Dataset, InputError, load_cohort, option, read_table, write_csv
 
-# A tissue source site code belongs to one hospital and one subtype, so a code alone would give the label away.
+# A tissue source site code belongs to one hospital and one subtype, so a code alone gives the label away.
 _CODES = {
     "International Genomics Consortium": {"ccRCC": "A3", "pRCC": "A4", "crRCC": "NP"},
     "Harvard and MD Anderson": {"ccRCC": "CZ CJ", "pRCC": "P4", "crRCC": "KN KO"},
