@@ -71,8 +71,20 @@ def site_difference(pairs: Mapping[int, tuple[Jackknife, Jackknife]]) -> SiteDif
 
 
 def these_sites_margin(sites: Sequence[SiteDifference], alpha: float) -> float | None:
-    """Half the width of the interval for the mean over these very sites; None without patients to resample."""
-    return _patient_and_seed_margin(sites, alpha) if all(site.patients > 1 for site in sites) else None
+    """Half the width of the interval for the mean over these very sites; None without patients."""
+    if any(site.patients == 1 for site in sites):
+        return None
+    from_patients = np.array([site.patient_variance for site in sites])
+    from_seeds = _seed_variance(sites)
+    variance = from_patients.sum() + from_seeds
+    if variance == 0:
+        return 0.0
+    # Satterthwaite's degrees of freedom. The patients pin down the overlap; the rest hangs on a few seeds.
+    seeds_alone = max(from_seeds - sum(site.overlap for site in sites), 0)
+    seed_freedom = max(np.mean([len(site.seed_deviations) for site in sites]) - 1, 1)
+    patient_freedom = np.array([site.patient_freedom for site in sites])
+    freedom = variance**2 / ((from_patients**2 / patient_freedom).sum() + seeds_alone**2 / seed_freedom)
+    return float(_quantile(freedom, alpha) * np.sqrt(variance) / len(sites))
 
 
 def new_site_margin(sites: Sequence[SiteDifference], alpha: float) -> float | None:
@@ -81,25 +93,18 @@ def new_site_margin(sites: Sequence[SiteDifference], alpha: float) -> float | No
         return None
     deltas = np.array([site.delta for site in sites])
     spread = deltas.std(ddof=1) if np.ptp(deltas) > 1e-12 else abs(deltas[0])  # A tie is not certainty.
-    over_sites = _quantile(len(sites) - 1, alpha) * spread / np.sqrt(len(sites))
-    # A few sites can agree by luck, yet we cannot know more about other sites than about these.
-    return max(float(over_sites), _patient_and_seed_margin(sites, alpha))
+    # Sites can agree by luck, or through a seed that was lucky at all of them. But we cannot know more about
+    # other sites than about these.
+    error = max(spread / np.sqrt(len(sites)), np.sqrt(_seed_variance(sites)) / len(sites))
+    return max(float(_quantile(len(sites) - 1, alpha) * error), these_sites_margin(sites, alpha) or 0.0)
 
 
-def _patient_and_seed_margin(sites: Sequence[SiteDifference], alpha: float) -> float:
+def _seed_variance(sites: Sequence[SiteDifference]) -> float:
+    """What seeds add to the variance of the sum of the sites' differences."""
     seeds = sorted({seed for site in sites for seed in site.seed_deviations})
     deviations = np.array([[site.seed_deviations.get(seed, 0.0) for seed in seeds] for site in sites])
-    by_site = (deviations**2).sum(1)
-    # A seed can be lucky in every fold at once. Take the larger of that variance and the independent one.
-    from_seeds = max(by_site.sum(), (deviations.sum(0) ** 2).sum())
-    from_patients = np.array([site.patient_variance for site in sites])
-    variance = from_patients.sum() + from_seeds
-    if variance == 0:
-        return 0.0
-    seed_freedom = max(sum(len(site.seed_deviations) - 1 for site in sites), 1)
-    patient_freedom = np.array([site.patient_freedom for site in sites])
-    freedom = variance**2 / ((from_patients**2 / patient_freedom).sum() + from_seeds**2 / seed_freedom)
-    return float(_quantile(freedom, alpha) * np.sqrt(variance) / len(sites))
+    # A seed's luck may be its own in each fold, or common to all. Take whichever gives more.
+    return float(max((deviations**2).sum(), (deviations.sum(0) ** 2).sum()))
 
 
 def _quantile(freedom: float, alpha: float) -> float:

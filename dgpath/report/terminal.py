@@ -23,7 +23,7 @@ def print_results(console: Console, results: dict[str, Any]) -> None:
     _print_scores(console, results)
     comparisons = results["comparisons"]
     if not comparisons:
-        console.print("Only ERM was run, so there is no verdict. Add a method with --algo.")
+        console.print(f"{wording.headline(results)} Add a method with --algo.")
     else:
         (_print_sentences if len(comparisons) <= _SENTENCES else _print_verdict_table)(console, comparisons)
         console.print(Text(wording.interval_caption(results), "dim"))
@@ -34,18 +34,11 @@ def print_results(console: Console, results: dict[str, Any]) -> None:
 
 
 def _print_scores(console: Console, results: dict[str, Any]) -> None:
-    metric, arms = results["config"]["metric"], results["summary"]
-    rows = [["Held-out site", *arms]]
-    for site in results["holdouts"]:
-        rows.append(
-            [site, *(wording.percent(arm["by_site"].get(site, {}).get(metric)) for arm in arms.values())]
-        )
-    for title, key in (("Mean", "mean"), ("Worst site", "worst")):
-        rows.append([title, *(wording.percent(arm[key][metric]) for arm in arms.values())])
+    rows = wording.score_rows(results)
     blocks = _fitting_blocks(rows, console.width)
     turned = [list(column) for column in zip(["Arm", *rows[0][1:]], *rows[-2:], *rows[1:-2], strict=True)]
     turned_blocks = _fitting_blocks(turned, console.width)
-    turn = len(blocks) > 1 and len(arms) > len(results["holdouts"])
+    turn = len(blocks) > 1 and len(results["arms"]) > len(results["holdouts"])
     for header, *body in turned_blocks if turn else blocks:
         table = _table(header)
         for index, row in enumerate(body):
@@ -80,10 +73,8 @@ def _table(header: Sequence[str], text_columns: int = 1) -> Table:
 def _print_sentences(console: Console, comparisons: list[dict[str, Any]]) -> None:
     for comparison in comparisons:
         console.print(Text(wording.verdict_sentence(comparison), _STYLES[comparison["verdict"]]))
-        console.print(
-            f"  Difference {wording.points(comparison['delta'])}; these sites: "
-            f"{wording.span(comparison['these_sites'])}; a new site: {wording.span(comparison['new_site'])}"
-        )
+        delta, these_sites, new_site = wording.difference_cells(comparison)
+        console.print(f"  Difference {delta}; these sites: {these_sites}; a new site: {new_site}")
 
 
 def _print_verdict_table(console: Console, comparisons: list[dict[str, Any]]) -> None:
@@ -94,9 +85,7 @@ def _print_verdict_table(console: Console, comparisons: list[dict[str, Any]]) ->
         table.add_row(
             Text(f"{comparison['algo']} vs {comparison['baseline']}"),
             Text(comparison["verdict"], _STYLES[comparison["verdict"]]),
-            wording.points(comparison["delta"]),
-            wording.span(comparison["these_sites"]),
-            wording.span(comparison["new_site"]),
+            *wording.difference_cells(comparison),
         )
     console.print(table)
     console.print("Each verdict is of these sites, or of a new site where they have no interval.")

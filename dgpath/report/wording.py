@@ -1,5 +1,7 @@
 """The numbers and sentences that the terminal and the page share."""
 
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from dgpath.evaluation.metrics import METRIC_NAMES
@@ -11,6 +13,7 @@ _VERDICTS = {
     "worse": "is worse than",
     "indistinguishable": "is indistinguishable from",
 }
+_TOTALS = {"Mean": "mean", "Worst site": "worst"}
 _FEW_SAMPLES = 10
 
 
@@ -20,6 +23,10 @@ def percent(fraction: float | None) -> str:
 
 def points(difference: float | None) -> str:
     return MISSING if difference is None else f"{100 * difference:+.1f}"
+
+
+def decimal(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.3f}"
 
 
 def span(interval: dict[str, Any] | None) -> str:
@@ -36,6 +43,35 @@ def score_title(results: dict[str, Any]) -> str:
     over = f"mean of {seeds} seeds" if seeds > 1 else counted(seeds, "seed")
     synthetic = ", synthetic data" if results["cohort"]["synthetic"] else ""
     return f"{name} (%) per {results['cohort']['labels']} at the held-out site, {over}{synthetic}"
+
+
+def score_rows(results: dict[str, Any], show: Callable[[float | None], Any] = percent) -> list[list[Any]]:
+    """The paper's table: a header, a row per held-out site, then the mean and the worst site."""
+    metric, arms = results["config"]["metric"], results["summary"].values()
+    rows = [
+        [site, *(arm["by_site"].get(site, {}).get(metric) for arm in arms)] for site in results["holdouts"]
+    ]
+    rows += [[title, *(arm[key][metric] for arm in arms)] for title, key in _TOTALS.items()]
+    return [["Held-out site", *results["summary"]], *([title, *map(show, scores)] for title, *scores in rows)]
+
+
+def difference_cells(comparison: dict[str, Any]) -> list[str]:
+    return [points(comparison["delta"]), span(comparison["these_sites"]), span(comparison["new_site"])]
+
+
+def headline(results: dict[str, Any]) -> str:
+    """The study's outcome in one sentence."""
+    comparisons = results["comparisons"]
+    if not comparisons:
+        return "Only ERM was run, so there is no verdict."
+    if len(comparisons) == 1:
+        return verdict_sentence(comparisons[0])
+    against_erm = [comparison for comparison in comparisons if comparison["baseline"] == "erm"]
+    tally = Counter(comparison["verdict"] for comparison in against_erm)
+    if tally.keys() == {"indistinguishable"}:
+        return "No arm can be told apart from ERM."
+    parts = [f"{tally[verdict]} {verdict}" for verdict in _VERDICTS if tally[verdict]]
+    return f"{counted(len(against_erm), 'arm')} against ERM: {', '.join(parts)}."
 
 
 def verdict_sentence(comparison: dict[str, Any]) -> str:

@@ -1,0 +1,62 @@
+"""What the report shows of the data: sample patches, and who was in which split."""
+
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from dgpath.files import atomic_path, safe_name
+from dgpath.report.drawing import data_uri
+from dgpath.spreadsheet import read_csv
+
+_THUMBNAIL = 112  # px
+_SPLIT_LETTERS = {
+    "train": "T",
+    "validation": "V",
+    "test": "E",
+    "holdout": "H",
+    "dropped": "–",
+    "by patch": "P",
+}
+_MOST_LISTED = 2000
+
+
+def sample_patches(folder: Path) -> dict[tuple[str, str], str]:
+    """A strip of patches for each (site, class), as a data URI. Each is also saved in figures/samples."""
+    if not (folder / "samples.npz").is_file():
+        return {}
+    with np.load(folder / "samples.npz") as stored:
+        pixels, sites, labels = stored["pixels"], stored["site"], stored["label"]
+    strips = {}
+    for site, label in dict.fromkeys(zip(sites.tolist(), labels.tolist(), strict=True)):
+        strip = Image.fromarray(np.hstack(list(pixels[(sites == site) & (labels == label)])))
+        with atomic_path(
+            folder / "figures" / "samples" / safe_name(site) / f"{safe_name(label)}.png"
+        ) as path:
+            strip.save(path, "PNG", compress_level=1)
+        strip.thumbnail((strip.width, _THUMBNAIL))
+        strip.save(small := BytesIO(), "JPEG", quality=85)
+        strips[site, label] = data_uri("image/jpeg", small.getvalue())
+    return strips
+
+
+def split_overview(folder: Path) -> dict[str, Any] | None:
+    """Groups per split in each fold of the first seed, and each group's split by fold and seed."""
+    splits = read_csv(folder / "splits.csv", ["holdout", "site", "group", "split"])
+    if splits.empty:
+        return None
+    first_seed, used = splits["seed"].min(), set(splits["split"].unique())
+    counts = splits[splits["seed"] == first_seed].value_counts(["holdout", "split"])
+    groups = splits[["site", "group"]].drop_duplicates().sort_values(["site", "group"])
+    listed = splits.merge(groups.head(_MOST_LISTED))
+    letters = listed.assign(letter=listed["split"].map(_SPLIT_LETTERS))
+    members = letters.sort_values("seed").groupby(["site", "group", "holdout"])["letter"].sum().unstack()
+    return {
+        "letters": {name: letter for name, letter in _SPLIT_LETTERS.items() if name in used},
+        "first_seed": first_seed,
+        "counts": counts.to_dict(),
+        "members": members.fillna("").to_dict("index"),
+        "unlisted": max(len(groups) - _MOST_LISTED, 0),
+    }

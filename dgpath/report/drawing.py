@@ -1,0 +1,107 @@
+"""What all figures share: style, colours, a grid of panels, and saving."""
+
+import base64
+import math
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from dgpath.files import atomic_path
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart. Past its end, the shape changes.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
+_MARKERS = "o^sDvP"
+INK, FAINT = "#1f2933", "#c5ccd3"
+_STYLE: Any = {
+    "text.parse_math": False,  # A dollar in a user's name is a dollar.
+    "svg.fonttype": "none",  # Text stays text, so the browser finds a font for any script.
+    "svg.hashsalt": "dgpath",
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titleweight": "bold",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#7b8794",
+    "text.color": INK,
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A saved figure, as the page embeds it."""
+
+    name: str
+    uri: str
+    width: int  # CSS pixels
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+def colour_and_marker(index: int) -> tuple[str, str]:
+    return COLOURS[index % len(COLOURS)], _MARKERS[index // len(COLOURS) % len(_MARKERS)]
+
+
+def wrapped(name: str, width: int = 24) -> str:
+    return textwrap.fill(name, width, max_lines=2, placeholder="…") if len(name) > width else name
+
+
+def panels(
+    titles: Sequence[str], size: tuple[float, float], margin: tuple[float, float], most: int = 4
+) -> tuple[Figure, list[Axes]]:
+    """Titled panels of ``size`` inches, at ``most`` so many a row, with ``margin`` for shared labels."""
+    rows = math.ceil(len(titles) / most)
+    columns = math.ceil(len(titles) / rows)
+    figure = Figure((columns * size[0] + margin[0], rows * size[1] + margin[1]), layout="constrained")
+    axes = [figure.add_subplot(rows, columns, index + 1) for index in range(len(titles))]
+    for panel, title in zip(axes, titles, strict=True):
+        panel.set_title(wrapped(title))
+    return figure, axes
+
+
+def starts_row(panel: Axes) -> bool:
+    spec = panel.get_subplotspec()
+    return spec is not None and spec.is_first_col()
+
+
+def add_legend(
+    figure: Figure, entries: dict[str, dict[str, Any]], corner: str = "upper", **more: Any
+) -> None:
+    """A legend right of the panels, from each label's line style."""
+    handles = [Line2D([], [], **style) for style in entries.values()]
+    # Labels are set afterwards, because some versions of matplotlib drop any that start with "_".
+    place: Any = f"outside right {corner}"
+    legend = figure.legend(handles, ["x"] * len(handles), loc=place, alignment="left", **more)
+    for text, label in zip(legend.get_texts(), entries, strict=True):
+        text.set_text(wrapped(label))
+
+
+def save(figure: Figure, folder: Path, name: str, synthetic: bool) -> Picture:
+    """Write ``name``.svg and ``name``.pdf."""
+    if synthetic:
+        figure.suptitle("Synthetic data", x=0.005, ha="left", fontsize=8, style="italic")
+    for suffix, undated in (("svg", {"Date": None}), ("pdf", {"CreationDate": None})):
+        with atomic_path(folder / f"{name}.{suffix}") as partial:
+            figure.savefig(partial, format=suffix, dpi=150, metadata=undated)
+        figure.set_layout_engine("none")  # Laying out is the slow part, and once is enough.
+    uri = data_uri("image/svg+xml", (folder / f"{name}.svg").read_bytes())
+    return Picture(name, uri, round(figure.get_figwidth() * 100))
+
+
+def data_uri(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
