@@ -16,6 +16,7 @@ from .plugin.options import Uniform as Uniform
 from .plugin.options import option as option
 from .plugin.options import part as part
 from .report.page import write_report as write_report
+from .slides.jobs import TiledSlide as TiledSlide
 from .slides.reader import Slide as Slide
 from .slides.reader import open_slide as open_slide
 from .slides.sampler import PatchGrid as PatchGrid
@@ -30,6 +31,7 @@ from .training.algorithm import StepAlgorithm as StepAlgorithm
 from .training.backbone import Backbone as Backbone
 from .training.batch import Batch as Batch
 from .training.batch import Output as Output
+from .training.batch import SiteOutput as SiteOutput
 from .training.losses import AlignmentLoss as AlignmentLoss
 from .training.losses import MetricLoss as MetricLoss
 from .training.meta import shifted_weights as shifted_weights

@@ -99,6 +99,7 @@ class Configurable:
                 spec = part_spec(option, value)
                 value = registry().get(annotation.kind, str(spec.pop("name")))(**spec)
             setattr(self, key, value)
+            vars(self)[key] = value  # torch keeps submodules apart, where the class's field would hide them.
         self.check_options()
 
     def check_options(self) -> None:

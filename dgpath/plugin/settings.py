@@ -58,7 +58,7 @@ class Settings:
     def given(self, cls: type[Configurable], *overrides: Mapping[str, Any]) -> Tree:
         """What was set for ``cls`` and for its parts, with ``overrides`` on top."""
         kind = getattr(cls, "kind", None)
-        own = self.of_plugin(kind, cls.name) if kind else self.section(cls.name)
+        own = self.of_plugin(kind, cls.name) if isinstance(kind, str) else self.section(cls.name)
         own.pop("train", None)  # An algorithm's own training options are read apart.
         return self._with_parts(cls, merge(own, *overrides))
 

@@ -1,0 +1,93 @@
+"""Labelled samples, addressed by position in a source."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from dgpath.data.source import Source
+
+
+class Reader(Protocol):
+    def read(self, positions: np.ndarray) -> np.ndarray:
+        """The samples at these positions: uint8 (N, H, W, 3) pixels or float32 (N, D) features."""
+
+
+class FlatReader:
+    """A source's samples, numbered through all its items."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._starts = starts_of(source.counts)
+
+    def read(self, positions: np.ndarray) -> np.ndarray:
+        items = np.searchsorted(self._starts, positions, side="right") - 1
+        return self._source.read(items, positions - self._starts[items])
+
+
+def starts_of(counts: np.ndarray) -> np.ndarray:
+    return np.cumsum(counts, dtype=np.int64) - counts
+
+
+def expand(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Every position of the ranges ``[start, start + count)``, in order."""
+    return np.repeat(starts - starts_of(counts), counts) + np.arange(counts.sum())
+
+
+@dataclass(frozen=True)
+class Units:
+    """Ranges of samples that share a label and a site: single patches, or whole slides.
+
+    ``views`` read the same samples; all but the first are augmented copies of frozen features.
+    """
+
+    views: Sequence[Reader]
+    starts: np.ndarray
+    counts: np.ndarray
+    labels: np.ndarray
+    sites: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def take(self, which: np.ndarray) -> "Units":
+        return Units(
+            self.views, self.starts[which], self.counts[which], self.labels[which], self.sites[which]
+        )
+
+    def cells(self) -> Iterator[tuple[int, int, np.ndarray]]:
+        """Each site and class, in order, with the indices of its units."""
+        for site in np.unique(self.sites):
+            at_site = np.flatnonzero(self.sites == site)
+            for label in np.unique(self.labels[at_site]):
+                yield int(site), int(label), at_site[self.labels[at_site] == label]
+
+    def even_sample(self, limit: int, rng: np.random.Generator, *, whole: bool = False) -> "Units":
+        """At most ``limit`` samples (or ``whole`` units), shared evenly among sites, classes and units."""
+        sizes = np.ones_like(self.counts) if whole else self.counts
+        cells = [members for _, _, members in self.cells()]
+        quotas = share_evenly(np.array([sizes[members].sum() for members in cells]), limit, rng)
+        taken = np.zeros_like(sizes)
+        for members, quota in zip(cells, quotas, strict=True):
+            taken[members] = share_evenly(sizes[members], quota, rng)
+        chosen = np.flatnonzero(taken)
+        chosen = chosen[np.argsort(self.sites[chosen], kind="stable")]
+        if whole or not len(chosen):
+            return self.take(chosen)
+        offsets = [np.sort(rng.choice(self.counts[unit], taken[unit], replace=False)) for unit in chosen]
+        singles = self.take(np.repeat(chosen, taken[chosen]))
+        return replace(
+            singles, starts=singles.starts + np.concatenate(offsets), counts=np.ones_like(singles.counts)
+        )
+
+
+def share_evenly(capacities: np.ndarray, total: int, rng: np.random.Generator) -> np.ndarray:
+    """Share ``total`` as evenly as the capacities allow; chance settles the remainder."""
+    shares = np.zeros_like(capacities)
+    while (left := total - shares.sum()) and (open_ := np.flatnonzero(shares < capacities)).size:
+        if left < len(open_):
+            shares[rng.choice(open_, left, replace=False)] += 1
+        else:
+            shares[open_] = np.minimum(capacities[open_], shares[open_] + left // len(open_))
+    return shares

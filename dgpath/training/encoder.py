@@ -1,0 +1,35 @@
+"""A backbone that is run but not trained."""
+
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from dgpath.seeding import derive_seed
+from dgpath.training.backbone import Backbone
+from dgpath.training.network import autocast
+
+
+def build_backbone(backbone: Backbone, input_size: int, weights: Path | None) -> nn.Module:
+    module = backbone.build(input_size)
+    if weights:
+        backbone.load_state(module, safetensors.torch.load_file(weights))
+    return module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+class FrozenEncoder(nn.Module):
+    """Normalised images → float32 features. Without weights, it is always the same random backbone."""
+
+    def __init__(self, backbone: Backbone, input_size: int, weights: Path | None, *, bfloat16: bool) -> None:
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed("frozen"))
+            self.backbone = build_backbone(backbone, input_size, weights)
+        self.bfloat16 = bfloat16
+        self.eval()
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> Tensor:
+        with autocast(images, self.bfloat16):
+            return self.backbone(images).float()

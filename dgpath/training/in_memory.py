@@ -1,0 +1,72 @@
+"""Training on arrays, through the code that studies run. For checks, tests and benchmarks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dgpath.data.samples import Units, starts_of
+from dgpath.training.aggregator import Aggregator
+from dgpath.training.algorithm import Algorithm
+from dgpath.training.backbone import Backbone
+from dgpath.training.card import Geometry, ModelCard
+from dgpath.training.model import Model
+from dgpath.training.options import TrainOptions
+from dgpath.training.runtime import Runtime
+from dgpath.training.source_data import SourceData
+from dgpath.training.transform import Transform
+
+_VALIDATE_EVERY = 5
+
+
+@dataclass(frozen=True)
+class ArrayReader:
+    samples: np.ndarray
+
+    def read(self, positions: np.ndarray) -> np.ndarray:
+        return self.samples[positions]
+
+
+def prepare(
+    algorithm: Algorithm,
+    samples: np.ndarray,
+    labels: np.ndarray,
+    sites: np.ndarray,
+    *,
+    backbone: Backbone | None = None,
+    transforms: Sequence[Transform] = (),
+    aggregator: Aggregator | None = None,
+    seed: int = 0,
+    runtime: Runtime | None = None,
+    **train: Any,
+) -> tuple[Model, SourceData]:
+    """A fresh model (with its own copy of each plugin) and its data, ready for `fit`. One row in five validates.
+
+    ``samples`` are uint8 (N, H, W, 3) for a ``backbone``, float32 (N, D), or float32 bags (N, bag, D).
+    """
+    runtime = runtime or Runtime()
+    card = ModelCard(
+        classes=[str(label) for label in range(labels.max() + 1)],
+        sites=[str(site) for site in range(sites.max() + 1)],
+        labels="slide" if samples.ndim == 3 else "patch",
+        algorithm=algorithm.spec,
+        aggregator=aggregator.spec if aggregator else {"name": "mean"},
+        transforms=[transform.spec for transform in transforms],
+        train=TrainOptions(**{"lr": 1e-3, **train}).options,
+        seed=seed,
+        precision=runtime.precision,
+        backbone=backbone.spec if backbone else None,
+        geometry=Geometry(samples.shape[1], None, samples.shape[1]) if backbone else None,
+        feature_width=None if backbone else samples.shape[-1],
+    )
+    counts = np.full(len(samples), samples.shape[1] if samples.ndim == 3 else 1)
+    rows = samples.reshape(-1, samples.shape[2]) if samples.ndim == 3 else samples
+    units = Units([ArrayReader(rows)], starts_of(counts), counts, labels, sites)
+    validates = np.zeros(len(units), bool)
+    for _, _, members in units.cells():
+        validates[members[_VALIDATE_EVERY - 1 :: _VALIDATE_EVERY]] = True
+    model = Model(card, runtime)
+    if model.pixels and model.pixels.needs_fit:
+        model.pixels.fit(runtime.upload(runtime.stage(samples[~validates])))
+    return model, SourceData(model, units.take(~validates), units.take(validates))

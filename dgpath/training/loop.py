@@ -1,0 +1,122 @@
+"""The training loop."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dgpath.training.algorithm import StepAlgorithm, optimizers_of
+from dgpath.training.checkpoint import Checkpoint
+from dgpath.training.model import Model
+from dgpath.training.options import TrainOptions
+from dgpath.training.selection import KeepAverage, KeepBest, KeepLast
+from dgpath.training.source_data import SourceData
+from dgpath.training.validation import Validation, validate
+
+# Reading a loss makes a GPU wait, so they are read a few steps at a time.
+_STEPS_PER_READ = 20
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How training went. ``validation`` is that of the weights it ended with."""
+
+    history: list[dict[str, Any]]
+    selected_step: int | None
+    validation: Validation | None
+
+
+def fit(
+    model: Model,
+    data: SourceData,
+    *,
+    keep_best: bool,
+    stop: int | None = None,
+    checkpoint: Checkpoint | None = None,
+) -> Fit:
+    """Train in place. ``stop`` ends early, on the schedule of a whole run."""
+    algorithm, options = model.algorithm, model._train
+    model.train()
+    if not isinstance(algorithm, StepAlgorithm):
+        model._runtime.reseed(model._card.seed, "fit")
+        algorithm.fit(data)
+        model.to(model._runtime.device).eval()
+        return Fit([], None, validate(algorithm, data))
+
+    if options.compile:
+        algorithm.network.extractor.compile()
+    keeper = _keeper(algorithm, options, keep_best)
+    log: dict[str, Any] = {"history": [], "read": [], "unread": []}
+    if checkpoint:
+        checkpoint.restore(algorithm, keeper, log)
+    stop = stop or options.steps
+    validate_at = {
+        math.ceil(options.steps * n / options.evaluations) for n in range(1, options.evaluations + 1)
+    }
+    for batch in data.batches(stop, algorithm.step):
+        _set_rates(algorithm, rate_factor(options, algorithm.step))
+        log["unread"].append(algorithm.update(batch).detach())
+        algorithm.step += 1
+        keeper.after_step()
+        if algorithm.step % _STEPS_PER_READ == 0 or algorithm.step in validate_at:
+            _read_losses(log, algorithm.step)
+        if algorithm.step in validate_at:
+            _evaluate(algorithm, data, keeper, log)
+        data.progress(algorithm.step / stop)
+        if checkpoint and algorithm.step < stop:
+            checkpoint.after_step(algorithm, keeper, log)
+
+    selected = keeper.finish(stop)
+    model.eval().zero_grad()
+    known = next((entry for entry in log["history"] if entry["step"] == selected), None)
+    if options.swad or known is None or known["validation"] is None:
+        return Fit(log["history"], selected, validate(algorithm, data))
+    return Fit(log["history"], selected, Validation(known["validation"], known["validation_loss"]))
+
+
+def rate_factor(options: TrainOptions, step: int) -> float:
+    if options.schedule == "constant":
+        return 1.0
+    warm_up = max(1, options.steps // 10)
+    if step < warm_up:
+        return (step + 1) / warm_up
+    return 0.5 * (1 + math.cos(math.pi * (step + 1 - warm_up) / (options.steps + 1 - warm_up)))
+
+
+def _keeper(algorithm: StepAlgorithm, options: TrainOptions, keep_best: bool) -> KeepLast:
+    if options.swad:
+        return KeepAverage(algorithm.network, options.swad_patience, options.swad_tolerance)
+    return KeepBest(algorithm) if keep_best else KeepLast(algorithm)
+
+
+def _set_rates(algorithm: StepAlgorithm, factor: float) -> None:
+    for optimizer in optimizers_of(algorithm):
+        for group in optimizer.param_groups:
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
+
+
+def _read_losses(log: dict[str, Any], step: int) -> None:
+    losses = torch.stack(log["unread"]).tolist()
+    for at, loss in enumerate(losses, start=step - len(losses) + 1):
+        if not math.isfinite(loss):
+            raise FloatingPointError(
+                f"the loss became {loss} at step {at}; try a lower train.lr or penalty weight"
+            )
+    log["read"] += losses
+    log["unread"] = []
+
+
+def _evaluate(algorithm: StepAlgorithm, data: SourceData, keeper: KeepLast, log: dict[str, Any]) -> None:
+    try:
+        validation = validate(algorithm, data)
+    except FloatingPointError as error:
+        raise FloatingPointError(f"{error} at step {algorithm.step}; try a lower train.lr") from None
+    score, loss = validation or (None, None)
+    mean_loss = sum(log["read"]) / len(log["read"])
+    log["history"].append(
+        {"step": algorithm.step, "loss": mean_loss, "validation": score, "validation_loss": loss}
+    )
+    log["read"] = []
+    if validation:
+        keeper.after_validation(algorithm.step, validation)

@@ -1,0 +1,75 @@
+"""Device, precision and random state."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from dgpath.errors import InputError
+from dgpath.executors.local import available_cores
+from dgpath.seeding import derive_seed
+
+
+def choose_device(wanted: str) -> str:
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise InputError("--device cuda was asked for, but torch finds no GPU. Use --device cpu.")
+    return wanted if wanted != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def has_bfloat16(device: str) -> bool:
+    """Whether the hardware computes in bfloat16. Emulating it is slower than float32."""
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where and how a job computes. ``precision`` is ``bf16`` or ``fp32``."""
+
+    device: str = "cpu"
+    precision: str = "fp32"
+    threads: int | None = None
+
+    @property
+    def reader_threads(self) -> int:
+        return min(8, available_cores()) if self.device == "cuda" else 1
+
+    def stage(self, array: np.ndarray) -> torch.Tensor:
+        """A host tensor that `upload` can copy without waiting."""
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory() if self.device == "cuda" else tensor
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, non_blocking=True)
+
+    def reseed(self, *names: object) -> None:
+        """Seed the global generators. Done before every step, this leaves no random state to checkpoint."""
+        seed = derive_seed(*names)
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if self.device == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Set torch's global switches for a job, and give the caller's back afterwards, random state too."""
+        threads, states = torch.get_num_threads(), (random.getstate(), np.random.get_state())
+        matmul_tf32, fast = torch.backends.cuda.matmul.allow_tf32, self.precision == "bf16"
+        torch.set_num_threads(self.threads or threads)
+        torch.backends.cuda.matmul.allow_tf32 = False  # Losses and distances are float32 in either precision.
+        try:
+            with (
+                torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=fast),
+                torch.random.fork_rng(devices=[torch.cuda.current_device()] if self.device == "cuda" else []),
+            ):
+                yield
+        finally:
+            torch.set_num_threads(threads)
+            torch.backends.cuda.matmul.allow_tf32 = matmul_tf32
+            random.setstate(states[0])
+            np.random.set_state(states[1])
