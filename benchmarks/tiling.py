@@ -106,9 +106,7 @@ def encodings(args: argparse.Namespace, scratch: Path) -> None:
         "jpeg 95, 4:4:4": (partial(imagecodecs.jpeg8_encode, level=95, subsampling="444"), DECODERS["jpeg"]),
         "png": (imagecodecs.png_encode, lambda data, out: imagecodecs.png_decode(data, out=out)),
     }
-    print(
-        f"\nEncodings, on {len(patches)} patches of {args.texture.name} ({patches[0].nbytes / 1e3:.0f} kB raw)"
-    )
+    print(f"\nEncodings, on {len(patches)} patches of {args.texture.name} (155 kB each, raw)")
     print(f"{'':18}{'kB':>7}{'GB for 840,000':>16}{'writes/s':>10}{'reads/s':>9}{'PSNR dB':>9}")
     for name, (encode, decode) in codecs.items():
         decoded = np.empty_like(patches)
@@ -126,12 +124,13 @@ def encodings(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def memory(args: argparse.Namespace, scratch: Path) -> None:
+    # Memory grows with the width of the tissue and not with its height, so a thin band across will do.
     print(
         f"\nOne worker on 2 cores, generated slides of {args.huge_side:,} px a side (target: under 1,000 MB)"
     )
     for name, slide in {
-        "pyramid, 25% tissue": generated(args, args.huge_side, 0.25),
-        "single level, 2% tissue": generated(args, args.huge_side, 0.02, (1,)),
+        "pyramid": generated(args, args.huge_side, 0.02),
+        "single level": generated(args, args.huge_side, 0.02, (1,)),
     }.items():
         result = measure("dgpath_tile", slide, 2, options={"mpp": args.mpp})
         print(

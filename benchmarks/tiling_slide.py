@@ -23,7 +23,8 @@ def write_slide(path: Path, texture: Path, side: int, tissue: float, downsamples
     period = Image.fromarray(np.pad(crop, ((0, _CROP), (0, _CROP), (0, 0)), mode="symmetric"))
     cells = (np.arange(-(-side // _CELL) * 16) + 0.5) * TILE / side - 0.5
     x, y = np.meshgrid(cells, cells)
-    outline = np.hypot(x, y) < np.sqrt(tissue / np.pi) * (1 + 0.1 * np.sin(5 * np.arctan2(y, x)))
+    x, y = x / 0.4, y / (tissue / np.pi / 0.4)  # An ellipse of that area, 80% as wide as the slide.
+    outline = np.hypot(x, y) < 1 + 0.1 * np.sin(5 * np.arctan2(y, x))
     with atomic_path(path) as partial, tifffile.TiffWriter(partial, bigtiff=side > 50_000) as file:
         for downsample in downsamples:
             width = side // downsample

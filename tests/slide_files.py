@@ -29,7 +29,7 @@ def section(side=512, **texture):
 def write_slide(
     path, pixels=None, *, mpp=0.5, magnification=None, downsamples=(1,), colour="rgb", tile=128, codec="jpeg"
 ):
-    """An Aperio-style file. ``colour`` is the JPEG tiles' colour space; other codecs take OpenSlide's path."""
+    """An Aperio-style file. ``colour`` is JPEG's colour space; OpenSlide reads the other codecs."""
     pixels = section() if pixels is None else pixels
     path.parent.mkdir(parents=True, exist_ok=True)
     stated = (f"|AppMag = {magnification}" if magnification else "") + (f"|MPP = {mpp}" if mpp else "")
@@ -52,10 +52,10 @@ def write_slide(
     return path
 
 
-def damage_tile(path, index, how):
-    """Make a tile of level 0 ``missing``, or overwrite its ``start``, its ``middle`` or (with ``zeros``) that."""
+def damage_tile(path, index, how, level=0):
+    """Make a tile ``missing``, garble its ``start`` or ``middle``, or put ``zeros`` in it."""
     with tifffile.TiffFile(path, mode="r+b") as file:
-        page = file.pages.first
+        page = file.pages[level]
         offset, length = page.dataoffsets[index], page.databytecounts[index]
         if how == "missing":
             counts = list(page.databytecounts)
@@ -68,7 +68,7 @@ def damage_tile(path, index, how):
 
 
 def write_leica_slide(path, pixels, offset, canvas):
-    """A Leica SCN file at 0.5 µm/px: ``pixels`` lie at ``offset`` (x, y) in a transparent square ``canvas``."""
+    """A Leica SCN file at 0.5 µm/px: ``pixels`` lie at ``offset`` (x, y) in a transparent ``canvas``."""
     height, width = pixels.shape[:2]
     description = f"""<?xml version="1.0"?>
 <scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-MIN_SHARPNESS = 0.03
+_MIN_SHARPNESS = 0.03
 
 
 def padding(overview: np.ndarray) -> np.ndarray:
@@ -20,8 +20,15 @@ def pen_marks(overview: np.ndarray) -> np.ndarray:
     return is_green | is_blue | (is_black & (brightest >= 16))
 
 
-def sharpness(patch: np.ndarray, step: int = 1) -> float:
-    """Squared differences between pixels ``step`` apart, over those between pixels 8 steps apart.
+def is_blurred(patch: np.ndarray, step: int = 1) -> bool:
+    """Smooth along both rows and columns: fibres are smooth along one."""
+    return (
+        _sharpness(patch, step) < _MIN_SHARPNESS and _sharpness(patch.swapaxes(0, 1), step) < _MIN_SHARPNESS
+    )
+
+
+def _sharpness(patch: np.ndarray, step: int) -> float:
+    """Along rows, squared differences between pixels ``step`` apart over those 8 steps apart.
 
     The ratio does not depend on contrast, so faint tissue counts as sharp. It falls to 1/64 as blur grows.
     """

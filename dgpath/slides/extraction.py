@@ -17,7 +17,7 @@ from dgpath.slides.scale import Scale, choose_scale
 from dgpath.slides.store import ENCODERS, StoreWriter, write_store
 
 MAX_POSITIONS = 4_000_000
-_OVERVIEW_PIXELS_PER_PATCH = 16
+_OVERVIEW_MPP = 8
 _MAX_OVERVIEW_SIDE = 3072
 _MAX_MARKED_SHARE = 0.1
 _BLURRED = b""
@@ -91,11 +91,13 @@ def make_grid(
 
 
 def _overview_side(slide: Slide, scale: Scale) -> int:
-    longest = max(slide.bounds[2:])
-    wanted = min(max(round(longest / scale.size_level0 * _OVERVIEW_PIXELS_PER_PATCH), 64), _MAX_OVERVIEW_SIDE)
-    # A stored level that is nearly large enough saves reading one with many times the pixels.
-    stored = [max(slide._scanned_box(level)[2:]) for level in range(len(slide.levels))]
-    return max((side for side in stored if wanted / 2 < side <= wanted), default=wanted)
+    per_patch = np.clip(scale.size * scale.mpp / _OVERVIEW_MPP, 8, 16) if scale.mpp else 16
+    wanted = np.clip(max(slide.bounds[2:]) / scale.size_level0 * per_patch, 64, _MAX_OVERVIEW_SIDE)
+    # A stored level that is nearly large enough saves reading one with many times the pixels, and a whole
+    # fraction of it needs no interpolation.
+    stored = slide._longest_sides()
+    side = min((side for side in stored if side >= 0.7 * wanted), default=stored[0])
+    return min(side // max(round(side / wanted), 1), _MAX_OVERVIEW_SIDE)
 
 
 def _write_patches(grid: PatchGrid, scale: Scale, options: TileOptions, writer: StoreWriter) -> Counter[str]:
@@ -105,7 +107,7 @@ def _write_patches(grid: PatchGrid, scale: Scale, options: TileOptions, writer: 
     step = round(max(0.5 / (scale.mpp or 0.5), scale.size / scale.window, 1))
 
     def encode_if_sharp(patch: np.ndarray) -> bytes:
-        if options.blur and artefacts.sharpness(patch, step) < artefacts.MIN_SHARPNESS:
+        if options.blur and artefacts.is_blurred(patch, step):
             return _BLURRED
         return encode(patch)
 

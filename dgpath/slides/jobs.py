@@ -15,7 +15,7 @@ from dgpath.files import digest, file_digest, remove_partials, safe_name
 from dgpath.plugin.fingerprint import source_key
 from dgpath.slides.options import TileOptions
 from dgpath.slides.regions import find_regions
-from dgpath.slides.store import PatchStore
+from dgpath.slides.store import FORMAT, PatchStore
 
 # Raise it with any change in this package to which patches are kept, or to their pixels.
 _METHOD_VERSION = 1
@@ -77,7 +77,7 @@ class Planner:
         self._folder = Path(folder).resolve() / "stores"
         unused = {"regions"} | (set() if options.level is None else {"mpp", "tolerance", "upsample"})
         deciding = {name: value for name, value in self._options.items() if name not in unused}
-        self._settings_key = digest([_METHOD_VERSION, deciding, source_key(options.sampler)])
+        self._settings_key = digest([FORMAT, _METHOD_VERSION, deciding, source_key(options.sampler)])
 
     def plan(self, job: SlideJob) -> Work:
         """Raises `InputError` if the slide or its regions are not there."""

@@ -37,7 +37,7 @@ class OpenSlideSource(Source):
         self.mpp = float(stated.get("mpp-x", 0)) or None
         self.magnification = float(stated.get("objective-power", 0)) or None
         self.bounds = Bounds(
-            *(int(stated.get(f"bounds-{name}", whole)) for name, whole in self.bounds._asdict().items())
+            *(int(stated.get(f"bounds-{name}") or whole) for name, whole in self.bounds._asdict().items())
         )
         red, green, blue = bytes.fromhex(stated.get("background-color", "FFFFFF"))
         self.background = (red, green, blue)

@@ -12,8 +12,10 @@ _OUTLINE = (0, 150, 60)
 
 def draw_preview(kept: PatchGrid) -> bytes:
     """A JPEG of the scanned area: patches in full colour within a green outline, the rest greyed."""
-    is_coarse = max(kept.overview.shape[:2]) < _SIDE // 3  # The slide is then small and quick to read again.
-    image = Image.fromarray(kept.slide.thumbnail(_SIDE) if is_coarse else kept.overview)
+    image = Image.fromarray(kept.overview)
+    if max(image.size) < _SIDE // 4:  # Such a slide is small, and quick to read again.
+        sides = [side for side in kept.slide._longest_sides() if side >= _SIDE // 4]
+        image = Image.fromarray(kept.slide.thumbnail(min([*sides, _SIDE // 2])))
     image.thumbnail((_SIDE, _SIDE), Image.Resampling.BOX)
     corners = kept.coords - kept.slide.bounds[:2]
     zoom = np.tile(np.divide(image.size, kept.slide.bounds[2:]), 2)

@@ -87,30 +87,44 @@ class Slide:
         x, y, across, down = (int(value / downsample) for value in self.bounds)
         return x, y, max(min(across, width - x), 1), max(min(down, height - y), 1)
 
+    def _longest_sides(self) -> list[int]:
+        return [max(self._scanned_box(level)[2:]) for level in range(len(self.levels))]
+
     def _overview(self, max_side: int) -> np.ndarray:
         """The scanned area as RGBA, put together from blocks so that no level is ever held whole."""
-        sides = [max(self._scanned_box(level)[2:]) for level in range(len(self.levels))]
+        sides = self._longest_sides()
         level = max((level for level, side in enumerate(sides) if side >= max_side), default=0)
         x, y, width, height = self._scanned_box(level)
         factor = max(sides[level] // max_side, 1)
         stride = max(factor // 4, 1)  # Sixteen samples for each pixel are enough.
         factor -= factor % stride
-        block = factor * max(1024 // factor, 1)
+        block = factor * max(512 // factor, 1)
         boxes = [
             (x + left, y + top, min(block, width - left), min(block, height - top))
             for top in range(0, height, block)
             for left in range(0, width, block)
         ]
 
-        def shrink(region: Region) -> Image.Image:
-            return Image.fromarray(region.pixels[::stride, ::stride]).reduce(factor // stride)
+        def shrink(region: Region) -> tuple[Image.Image, bool]:
+            return Image.fromarray(region.pixels[::stride, ::stride]).reduce(factor // stride), region.damaged
 
         canvas = Image.new("RGBA", (math.ceil(width / factor), math.ceil(height / factor)))
-        for (left, top, _, _), piece in zip(boxes, self._map(level, boxes, shrink), strict=True):
-            canvas.paste(piece, ((left - x) // factor, (top - y) // factor))
+        for box, (piece, is_damaged) in zip(boxes, self._map(level, boxes, shrink), strict=True):
+            if is_damaged and level:  # One coarse tile can hide hundreds of sound patches.
+                piece = self._from_finer_level(level, box, piece.size) or piece
+            canvas.paste(piece, ((box[0] - x) // factor, (box[1] - y) // factor))
         scale = min(max_side / sides[level], 1)
         size = (max(round(width * scale), 1), max(round(height * scale), 1))
         return np.asarray(canvas.resize(size, Image.Resampling.BOX, (0, 0, width / factor, height / factor)))
+
+    def _from_finer_level(self, level: int, box: Box, size: tuple[int, int]) -> Image.Image | None:
+        finer = self.levels[level - 1]
+        x, y, width, height = (int(value * self.levels[level].downsample / finer.downsample) for value in box)
+        width, height = min(width, finer.width - x), min(height, finer.height - y)
+        if min(width, height) < 1 or width * height > _PIXELS_IN_FLIGHT:
+            return None
+        (pixels,) = self._map(level - 1, [(x, y, width, height)], lambda region: region.pixels)
+        return Image.fromarray(pixels).resize(size, Image.Resampling.BOX)
 
     def _on_background(self, pixels: np.ndarray) -> np.ndarray:
         if pixels.shape[2] == 3:

@@ -54,7 +54,7 @@ class PatchGrid:
         grid.coords = np.asarray(coords, np.int64).reshape(-1, 2)
         corners = grid.coords - self.slide.bounds[:2]
         is_inside = (corners >= 0) & (corners + self.patch_size_level0 <= self.slide.bounds[2:])
-        return grid.select(is_inside.all(axis=1))
+        return grid.select(is_inside[:, 0] & is_inside[:, 1])
 
     def shuffled(self, seed: int) -> PatchGrid:
         """The patches in a random order that depends on the seed and the slide's size, not on its path."""

@@ -25,7 +25,7 @@ _INDEX_TYPE = np.dtype("<i8")
 
 ENCODERS: dict[str, Callable[[np.ndarray], Any]] = {
     "jpeg": lambda patch: imagecodecs.jpeg8_encode(patch, level=90, subsampling="420"),
-    "zstd": lambda patch: imagecodecs.zstd_encode(np.ascontiguousarray(patch), level=1),
+    "zstd": lambda patch: imagecodecs.zstd_encode(patch.tobytes(), level=1),
 }
 DECODERS: dict[str, Callable[[bytes, np.ndarray], Any]] = {
     "jpeg": lambda data, out: imagecodecs.jpeg8_decode(data, out=out),

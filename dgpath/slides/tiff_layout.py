@@ -1,5 +1,6 @@
 """What a TIFF file says about itself: its pyramid, its resolution, and whether it is whole."""
 
+import logging
 import struct
 from typing import Any
 from xml.etree import ElementTree
@@ -15,6 +16,9 @@ Planes = list[Any]
 _MICRONS = {"nm": 1e-3, "µm": 1.0, "um": 1.0, "micron": 1.0, "\\u00B5m": 1.0, "mm": 1e3, "cm": 1e4}
 _TIFF_UNIT_MICRONS = {2: 25_400.0, 3: 1e4, 4: 1e3, 5: 1.0}
 
+# tifffile logs what it finds in a damaged file, with no name. The slide's own reason says it better.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
 
 def check_whole(file: tifffile.TiffFile) -> None:
     """Refuse a file that ends before its last directory or tile."""
@@ -22,9 +26,11 @@ def check_whole(file: tifffile.TiffFile) -> None:
     handle = file.filehandle
     is_whole = bool(pages)
     if is_whole:
-        handle.seek(file.pages.next_page_offset)
+        handle.seek(file.pages.next_page_offset or 0)
         is_whole = handle.read(file.tiff.offsetsize) == struct.pack(file.tiff.offsetformat, 0)
     for page in pages:
+        if page.index and not page.is_tiled and not file.is_ome:
+            continue  # A label or preview, which tools that de-identify slides leave in odd states.
         offsets, counts = page.dataoffsets, page.databytecounts
         is_whole &= 0 < len(offsets) == len(counts) and np.add(offsets, counts).max() <= handle.size
         is_whole &= all(offset < handle.size for offset in page.subifds or ())

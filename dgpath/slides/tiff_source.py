@@ -189,7 +189,7 @@ class _Pass:
             for row, _, _ in self._down(y, height)
             for column, _, _ in self._across(x, width)
         )
-        self._locks = {index: threading.Lock() for index in self._uses}
+        self._locks = [threading.Lock() for _ in range(min(len(self._uses), 1021))]
         self._decoded: dict[int, np.ndarray | None] = {}
 
     def read(self, box: Box) -> Region:
@@ -214,7 +214,7 @@ class _Pass:
         return Region(pixels if alpha is None else np.dstack([pixels, alpha]), is_damaged)
 
     def _take(self, index: int) -> np.ndarray | None:
-        with self._locks[index]:
+        with self._locks[index % len(self._locks)]:
             if index not in self._decoded:
                 self._decoded[index] = self._decode(index)
             self._uses[index] -= 1

@@ -51,6 +51,13 @@ def test_a_damaged_tile_is_skipped_and_counted(tmp_path, codec, how, downsamples
     assert result.warnings[0] == "Corrupt or missing tiles: 1."
 
 
+def test_a_damaged_tile_in_a_coarse_level_costs_no_patches(tmp_path):
+    path = write_slide(tmp_path / "a.svs", downsamples=(1, 4))
+    damage_tile(path, 0, "start", level=1)
+    result = tile_one(path)
+    assert (corners(result), result.warnings) == (SECTION_CELLS, ("Corrupt or missing tiles: 1.",))
+
+
 def test_a_slide_that_is_mostly_damaged_fails(tmp_path):
     path = write_slide(tmp_path / "a.svs", downsamples=(1, 4))
     for index in (5, 6, 9):

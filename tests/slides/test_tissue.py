@@ -133,8 +133,8 @@ def test_only_the_scanned_area_is_searched(tmp_path):
 
 
 def test_blurred_patches_are_left_out(tmp_path):
-    pixels = np.array(Image.fromarray(tissue(512, 512, contrast=25)).filter(ImageFilter.GaussianBlur(6)))
-    pixels = (pixels + 30 * np.sin(np.arange(512) / 9)[:, None]).astype(np.uint8)  # Coarse detail survives.
+    wave = 20 * np.sin(np.arange(512) / 9)
+    pixels = (np.add.outer(wave, wave)[..., None] + (200, 130, 185)).astype(np.uint8)
     assert "out of focus" in tile_one(write_slide(tmp_path / "all.svs", pixels)).reason
     pixels[:256] = tissue(256, 512)
     path = write_slide(tmp_path / "half.svs", pixels)
@@ -145,12 +145,18 @@ def test_blurred_patches_are_left_out(tmp_path):
     assert tile_one(path, max_patches=20).patches == 20
 
 
+def test_fibres_are_sharp_whichever_way_they_lie():
+    fibres = (tissue(64, 1) + 20 * np.sin(np.arange(64) / 9)[:, None]).astype(np.uint8)
+    assert not artefacts.is_blurred(fibres)
+    assert not artefacts.is_blurred(fibres.swapaxes(0, 1))
+
+
 def test_real_tissue_is_neither_pen_nor_blur_until_it_is_blurred(real_data):
     images = [Image.open(path) for path in sorted((real_data / "kather2016").rglob("*.jpg"))[::20]]
     assert max(artefacts.pen_marks(np.asarray(image.reduce(14))).mean() for image in images) < 0.1
-    assert min(artefacts.sharpness(np.asarray(image)) for image in images) > artefacts.MIN_SHARPNESS
+    assert not any(artefacts.is_blurred(np.asarray(image)) for image in images)
     blurred = [np.asarray(image.filter(ImageFilter.GaussianBlur(4))) for image in images]
-    assert np.mean([artefacts.sharpness(patch) < artefacts.MIN_SHARPNESS for patch in blurred]) > 0.9
+    assert np.mean([artefacts.is_blurred(patch) for patch in blurred]) > 0.9
 
 
 @pytest.mark.parametrize(
