@@ -1,0 +1,10 @@
+from types import MappingProxyType
+
+from .erm import ERM
+
+
+class SWAD(ERM):
+    """ERM with its weights averaged over the valley of the validation loss (Cha et al. 2021)."""
+
+    name = "swad"
+    defaults = MappingProxyType({"train.swad": True})
