@@ -68,7 +68,7 @@ def fake_study(
                 | {"history": history, "diagnostics": diagnostics}
             )
     train = {"steps": 200, "batch_size": 48, "lr": 0.001}
-    counts = dict(zip(classes, np.bincount(label).tolist(), strict=True))
+    counts = dict(zip(classes, np.bincount(label, minlength=len(classes)).tolist(), strict=True))
     results = {
         "format": 1,
         "command": f"dgpath bench --data made-up --algo {','.join(gains)} --backbone resnet18",

@@ -17,10 +17,10 @@ def command(folder: Annotated[Path, Argument(metavar="DIR", help="The --out fold
     console = make_console()
     print_results(console, read_results(folder))
     try:
-        with console.status("Drawing the report"):
+        with console.status("Drawing the report (UMAP compiles for a minute or two the first time)"):
             page = write_report(folder)
     except OSError as error:
         raise InputError(
-            f"Cannot write the report in {folder} ({error}). Copy the study to a folder that you can write to."
+            f"Cannot write the report in {folder} ({error}). Copy the study to a writable folder."
         ) from error
     console.print(f"Report: {page}", soft_wrap=True)

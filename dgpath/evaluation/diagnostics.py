@@ -29,6 +29,7 @@ def feature_diagnostics(
     site, label, slide = (
         np.unique(values[usable], return_inverse=True)[1] for values in (site, label, slide)
     )
+    slide = np.unique(site * len(slide) + slide, return_inverse=True)[1]  # Two sites may use one name.
     unit = features[usable] / np.linalg.norm(features[usable], axis=1, keepdims=True).clip(1e-12)
     # Both measures need only the samples' inner products, which makes wide features cheap. Centring keeps
     # the distances, and spares float32 from features that all point nearly the same way.
@@ -43,13 +44,9 @@ def feature_diagnostics(
 
 def _site_probe(gram: np.ndarray, site: np.ndarray, label: np.ndarray, slide: np.ndarray) -> float:
     """Cross-validated ridge classifier, in its dual form."""
-    fold = np.zeros(len(site), int)
-    for index in np.unique(site):
-        own = site == index
-        fold[own] = np.unique((label * len(slide))[_first_of(slide)][own] + slide[own], return_inverse=True)[
-            1
-        ]
-    fold %= _FOLDS
+    # Dealing slides out in order of site and class spreads both evenly over the folds.
+    first = np.unique(slide, return_index=True)[1]
+    fold = (np.lexsort((label[first], site[first])).argsort() % _FOLDS)[slide]
     kernel = gram / max(gram.diagonal().mean(), 1e-12) + 1  # The constant is the intercept.
     targets = np.eye(site.max() + 1)[site]
     guess = np.empty_like(site)
@@ -60,11 +57,6 @@ def _site_probe(gram: np.ndarray, site: np.ndarray, label: np.ndarray, slide: np
         weights = solve(kernel[np.ix_(train, train)] + np.diag(penalty), targets[train], assume_a="pos")
         guess[test] = (kernel[np.ix_(test, train)] @ weights).argmax(1)
     return float((np.bincount(site, guess == site) / np.bincount(site)).mean())
-
-
-def _first_of(slide: np.ndarray) -> np.ndarray:
-    """For each sample, the index of its slide's first sample."""
-    return np.unique(slide, return_index=True)[1][slide]
 
 
 def _robustness_index(

@@ -83,7 +83,8 @@ def these_sites_margin(sites: Sequence[SiteDifference], alpha: float) -> float |
     seeds_alone = max(from_seeds - sum(site.overlap for site in sites), 0)
     seed_freedom = max(np.mean([len(site.seed_deviations) for site in sites]) - 1, 1)
     patient_freedom = np.array([site.patient_freedom for site in sites])
-    freedom = variance**2 / ((from_patients**2 / patient_freedom).sum() + seeds_alone**2 / seed_freedom)
+    doubt = (from_patients**2 / patient_freedom).sum() + seeds_alone**2 / seed_freedom
+    freedom = variance**2 / doubt if doubt else patient_freedom.sum()
     return float(_quantile(freedom, alpha) * np.sqrt(variance) / len(sites))
 
 

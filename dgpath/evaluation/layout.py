@@ -10,7 +10,7 @@ _COMPONENTS, _NEIGHBOURS, _EPOCHS = 20, 15, 150
 
 
 def plane_layout(features: np.ndarray) -> np.ndarray:
-    """(N, D) to (N, 2), seeded. With too few distinct samples for UMAP, the first two principal components."""
+    """(N, D) to (N, 2), seeded. With too few distinct samples for UMAP, the first two components."""
     features = np.nan_to_num(features.astype(np.float32), posinf=0, neginf=0)
     if len(features) < 2 or not np.ptp(features, axis=0).any():
         return np.zeros((len(features), 2), np.float32)

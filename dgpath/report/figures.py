@@ -30,7 +30,7 @@ def forest(results: dict[str, Any]) -> Figure | None:
     row_height = 0.3 if any("\n" in label for label in labels) else 0.19
     figure, axes = panels(
         [f"{comparison['algo']} − {comparison['baseline']}" for comparison in comparisons],
-        (max(2.2, 5.5 / len(comparisons)), row_height * len(heights) + 0.7),
+        (3.4 if len(comparisons) < 3 else 2.2, row_height * len(heights) + 0.7),
         (1.6, 0.6),
     )
     reach = [0.0]

@@ -1,0 +1,171 @@
+import json
+import os
+import re
+import shutil
+from xml.etree import ElementTree
+
+import pandas as pd
+import pytest
+from sklearn.metrics import balanced_accuracy_score
+
+from dgpath.evaluation.scoring import TEXT_COLUMNS, score_study
+from dgpath.report import embeddings
+from dgpath.report.page import read_results, write_report
+from dgpath.report.tables import write_tables
+from dgpath.spreadsheet import read_csv
+from study_files import AWKWARD, fake_study, write_study
+
+SITES, CLASSES, ARM = AWKWARD[:3], AWKWARD[3:], "_<i>$m^$"
+QUIET = (
+    "--disable-background-networking --disable-component-update --disable-sync --no-first-run --disable-quic"
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    study = fake_study({ARM: 1.0}, SITES, CLASSES, seeds=2, failed=[(ARM, 1, SITES[0])], weights="none")
+    write_study(folder, study, embedded=30)
+    write_report(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("DGPATH_REQUIRE_SERVICES") else pytest.skip)("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET.split())
+
+
+def figure_text(path):
+    return {element.text for element in ElementTree.parse(path).iterfind(".//{*}text")}
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_page_in_chromium(folder, browser, width, tmp_path):
+    alone = shutil.copy(folder / "report.html", tmp_path / "report.html")
+    page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
+    complaints, requests = [], []
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", lambda error: complaints.append(error))
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(alone.as_uri())
+    page.evaluate("document.querySelectorAll('details').forEach(part => part.open = true)")
+
+    assert complaints == []
+    assert [url for url in requests if not url.startswith("data:")] == [alone.as_uri()]
+    assert page.locator("figure img").count() == 5 + len(SITES)
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.inner_text("h1").startswith(f"{ARM} is ")
+    assert all(name in page.inner_text("#data") for name in AWKWARD)
+    assert "The loss is NaN at step 7." in page.inner_text("#training")
+
+    predictions = read_csv(folder / "predictions.csv", TEXT_COLUMNS)
+    scores = predictions.groupby(["holdout", "algo", "seed"]).apply(
+        lambda rows: 100 * balanced_accuracy_score(rows["label"], rows["predicted"])
+    )
+    for site, row in zip(SITES, page.locator(".main tbody tr").all(), strict=False):
+        cells = [cell.split()[0] for cell in row.locator("th, td").all_inner_texts()]
+        assert cells == [site, *(f"{scores[site, arm].mean():.1f}" for arm in ("erm", ARM))]
+
+    splits = read_csv(folder / "splits.csv", ["holdout", "site", "group", "split"])
+    own = splits[splits["group"] == "=1+1-p3"].sort_values("seed")
+    letters = own["split"].map({"train": "T", "validation": "V", "test": "E", "holdout": "H"})
+    row = page.locator(".letters tr", has_text="=1+1-p3")
+    assert row.locator("td").all_inner_texts() == ["".join(letters[own["holdout"] == site]) for site in SITES]
+
+
+def test_results_can_be_recomputed_from_the_folder(folder):
+    results = read_results(folder)
+    tables = (
+        read_csv(folder / f"{name}.csv", TEXT_COLUMNS) for name in ("predictions", "source_predictions")
+    )
+    assert score_study(results, *tables) == results
+
+
+def test_names_stay_text_in_figures_and_file_names(folder):
+    figures = folder / "figures"
+    assert {*SITES, ARM, "Synthetic data"} <= figure_text(figures / "roc.svg")
+    assert len(features := list(figures.glob("features-*.svg"))) == len(SITES)
+    assert {*CLASSES, "Untrained backbone", "erm", ARM} <= figure_text(features[0])
+    assert len(list(figures.glob("*.pdf"))) == len(list(figures.glob("*.svg")))
+    assert len(list(figures.glob("samples/*/*.png"))) == len(SITES) * len(CLASSES)
+    assert all(re.fullmatch(r"[\w.+-]+", path.name, re.ASCII) for path in figures.rglob("*"))
+
+
+def test_names_stay_text_in_tables(tmp_path):
+    results = score_study(*fake_study(sites=AWKWARD, seeds=1))
+    write_tables(results, tmp_path)
+    table = read_csv(tmp_path / "results.csv", ["Held-out site"]).set_index("Held-out site")
+    assert list(table.index) == [*AWKWARD, "Mean", "Worst site"]
+    assert table.loc["Mean", "masf"] == results["summary"]["masf"]["mean"]["balanced_accuracy"]
+    assert "\n'=1+1," in (tmp_path / "results.csv").read_text("utf-8")
+    assert pd.read_csv(tmp_path / "verdicts.csv")["new_site_low"][0] == pytest.approx(
+        results["comparisons"][0]["new_site"]["low"]
+    )
+    latex, markdown = ((tmp_path / f"results.{suffix}").read_text("utf-8") for suffix in ("tex", "md"))
+    for cell in (
+        r"\textless{}b\textgreater{}x",
+        r"50\%\_x &",
+        r"\_\$x\textasciicircum{}\$ &",
+        "{[}red]",
+        "Zürich &",
+    ):
+        assert f"\n{cell}" in latex
+    for cell in (r"\<b\>x\</b\>", r"50%\_x", r"\[red\]a\|b"):
+        assert f"\n| {cell} |" in markdown
+    assert "synthetic" in latex
+    assert "synthetic" in markdown
+
+
+def test_command_writes_the_same_page_from_a_moved_folder_without_new_layouts(
+    folder, cli, tmp_path, monkeypatch
+):
+    moved = shutil.copytree(
+        folder, tmp_path / "moved", ignore=shutil.ignore_patterns("report.html", "figures")
+    )
+    monkeypatch.delattr(embeddings, "plane_layout")
+    done = cli("report", moved)
+    assert done.returncode == 0
+    assert "Worst site" in done.stdout
+    assert (moved / "report.html").read_bytes() == (folder / "report.html").read_bytes()
+
+
+def test_many_models_bound_the_embedding_figure_and_say_so(folder, monkeypatch):
+    monkeypatch.setattr(embeddings, "MOST_LAYOUTS", 2)
+    chosen, note = embeddings.choose_embeddings(folder, read_results(folder))
+    assert {site: list(files) for site, files in chosen.items()} == {SITES[0]: ["Untrained backbone", "erm"]}
+    assert "the first 1 of 3 held-out sites and the first 2 of 3 models" in note
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"gains": {}}, "Only ERM was run"),
+        ({"patients": 1}, "the new-site interval gives the verdict"),
+        ({"min_class_count": 99}, "No run has predictions to score"),
+        ({"failed": [("masf", 0, "a"), ("masf", 0, "b")]}, "nothing could be compared"),
+    ],
+)
+def test_sparse_studies_have_a_report(tmp_path, options, expected):
+    results, predictions, source = fake_study(sites=("a", "b"), seeds=1, **options)
+    results["runs"] = [run | {"history": [], "diagnostics": None} for run in results["runs"]]
+    write_study(tmp_path, (results, predictions, source[:0]), samples=False)
+    page = write_report(tmp_path).read_text("utf-8")
+    assert expected in page
+    assert not re.search(r"\b(None|nan)\b", re.sub(r"base64,[^\"]*", "", page))
+
+
+def test_command_refuses_what_is_not_a_finished_study(folder, cli, tmp_path):
+    done = cli("report", tmp_path)
+    assert (done.returncode, "no results.json" in done.stderr) == (2, True)
+    for name in ("predictions.csv", "splits.csv"):
+        shutil.copy(folder / name, tmp_path)
+    for stored, message in (({"format": 2}, "newer dgpath"), ({"format": 1}, "not written by")):
+        (tmp_path / "results.json").write_text(json.dumps(stored))
+        done = cli("report", tmp_path)
+        assert (done.returncode, message in done.stderr) == (2, True)
