@@ -10,7 +10,7 @@ class IRM(LatePenalty):
 
     name = "irm"
 
-    weight: float = option(100.0, "Weight λ of the IRMv1 penalty", search=LogUniform(0.1, 1e4), ge=0)
+    weight: float = option(1.0, "Weight λ of the IRMv1 penalty", search=LogUniform(0.1, 1e4), ge=0)
 
     def penalty(self, batch: Batch, output: Output) -> Tensor:
         logits, labels = output.logits, batch.labels
