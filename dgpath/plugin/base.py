@@ -3,9 +3,11 @@
 import functools
 import inspect
 import json
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, NamedTuple
+from types import SimpleNamespace
+from typing import Annotated, Any, ClassVar, NamedTuple, get_type_hints
 
 import pydantic
 
@@ -36,9 +38,12 @@ def fields_of(cls: type) -> dict[str, Field]:
 
 
 def _annotation(owner: type, name: str, option: Option, inherited: Field | None) -> Any:
-    declared = inspect.get_annotations(owner, eval_str=True)
+    declared = inspect.get_annotations(owner)
     if name in declared:
-        return declared[name]
+        # This one alone is evaluated: another may name a type that only a type checker imports.
+        alone = SimpleNamespace(__annotations__={name: declared[name]})
+        scope = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        return get_type_hints(alone, scope, include_extras=True)[name]
     if inherited is None and option.is_part:
         raise TypeError(f"{owner.__name__}.{name} needs an annotation that names the kind of its part.")
     return inherited.annotation if inherited else type(option.default)
@@ -121,6 +126,8 @@ class Plugin(Configurable):
     """The base of every extension point. A subclass sets ``name``, and documents itself in its docstring."""
 
     kind: ClassVar[str]
+    check_settings: ClassVar[Mapping[str, Any]] = {}
+    """Option values for `dgpath.testing` alone, to make a costly plugin small or a warm-up short."""
 
     @property
     def spec(self) -> dict[str, Any]:

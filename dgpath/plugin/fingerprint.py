@@ -1,5 +1,6 @@
 """A key for a plugin's source code, so that nothing made by an older version is reused."""
 
+import dis
 import inspect
 import sys
 from collections.abc import Iterator
@@ -64,7 +65,12 @@ def _live_key(value: Any, seen: set[int]) -> Any:
         members = {key: member for key, member in vars(value).items() if key == "__init__" or key[:2] != "__"}
         return _live_key(members, seen)
     value = inspect.unwrap(value)
-    used = inspect.getclosurevars(value)
-    return _live_key(
-        [value.__code__, value.__defaults__, dict(used.nonlocals), dict(sorted(used.globals.items()))], seen
-    )
+    named = {name: value.__globals__.get(name) for name in sorted(_names_in(value.__code__))}
+    enclosed = dict(inspect.getclosurevars(value).nonlocals)
+    return _live_key([value.__code__, value.__defaults__, value.__kwdefaults__, enclosed, named], seen)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """The globals that code loads, also within its lambdas and generator expressions."""
+    own = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    return own.union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

@@ -6,6 +6,9 @@ import importlib.util
 import pkgutil
 import re
 import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -61,6 +64,30 @@ class Registry:
             self._add_file(extra)
         self.extras = [*(each for each in self.extras if each != extra), extra]
 
+    @contextmanager
+    def including(self, *extras: Path | type) -> Iterator[None]:
+        """`add` for the length of a block. What is added inside it is forgotten too."""
+        before = {kind: dict(entries) for kind, entries in self.entries.items()}, self.extras
+        try:
+            for extra in extras:
+                self.add(extra)
+            yield
+        finally:
+            self.entries, self.extras = before
+
+    def find(self, name: str) -> list[tuple[str, str]]:
+        """The kind and name of each plugin that ``NAME`` or ``kind:NAME`` stands for."""
+        kind, _, name = name.rpartition(":")
+        if kind and kind not in KINDS:
+            raise unknown_name("kind of plugin", kind, KINDS)
+        kinds = [kind] if kind else list(KINDS)
+        found = [(each, name) for each in kinds if name in self.entries[each]]
+        if not found:
+            raise self._unknown(
+                kind or "plugin", name, {known for each in kinds for known in self.entries[each]}
+            )
+        return found
+
     def names(self, kind: str) -> list[str]:
         return sorted(self.entries[kind])
 
@@ -68,10 +95,7 @@ class Registry:
         """The plugin's class, imported now if it was registered by reference."""
         entry = self.entries[kind].get(name)
         if entry is None:
-            unloaded = "".join(
-                f" The package {who} failed to load ({why})." for who, why in self.broken.items()
-            )
-            raise InputError(f"{unknown_name(kind, name, self.entries[kind])}{unloaded}")
+            raise self._unknown(kind, name, self.entries[kind])
         try:
             cls = pkgutil.resolve_name(entry.target) if isinstance(entry.target, str) else entry.target
             if getattr(cls, "kind", None) != kind or getattr(cls, "name", None) != name:
@@ -82,6 +106,10 @@ class Registry:
                 "Mend or uninstall it."
             ) from error
         return cls
+
+    def _unknown(self, what: str, name: str, known: Iterable[str]) -> InputError:
+        unloaded = "".join(f" The package {who} failed to load ({why})." for who, why in self.broken.items())
+        return InputError(f"{unknown_name(what, name, known)}{unloaded}")
 
     def _add_file(self, path: Path) -> None:
         module = _import_file(path)
@@ -132,8 +160,14 @@ def _import_file(path: Path) -> ModuleType:
     try:
         # From source: cached bytecode misses an edit made within the same second.
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    except Exception as error:
-        raise InputError(f"The plugin {path} fails to import ({type(error).__name__}: {error}).") from error
+    except (Exception, SystemExit) as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise InputError(
+            f"The plugin {path} fails to import{where} ({type(error).__name__}: {error})."
+        ) from error
     return module
 
 

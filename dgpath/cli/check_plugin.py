@@ -1,0 +1,40 @@
+"""`dgpath check-plugin`."""
+
+from typing import Annotated
+from unittest import SkipTest
+
+from rich.text import Text
+from typer import Argument, Exit
+
+from dgpath.cli import flags
+from dgpath.console import make_console
+
+_STYLES = {"pass": "green", "skip": "yellow", "FAIL": "bold red"}
+
+
+def command(
+    name: Annotated[str, Argument(help="NAME, or kind:NAME where plugins of two kinds share it.")],
+    plugin: flags.PluginFiles = None,
+    settings: flags.Set = None,
+) -> None:
+    """Run the named checks on a plugin. The exit status is 1 if one fails."""
+    from dgpath.plugin.registry import registry
+    from dgpath.plugin.settings import parse_assignments
+    from dgpath.testing import CheckFailed, checks_for
+
+    console, counts = make_console(), dict.fromkeys(_STYLES, 0)
+    with registry().including(*plugin or ()):
+        for check in checks_for(name, parse_assignments(settings or ())):
+            try:
+                check()
+                outcome, why = "pass", ""
+            except SkipTest as reason:
+                outcome, why = "skip", f": {reason}"
+            except CheckFailed as failure:
+                outcome, why = "FAIL", f": {failure}"
+            counts[outcome] += 1
+            line = Text.assemble((outcome, _STYLES[outcome]), f"  {check.plugin}  {check.name}{why}")
+            console.print(line, soft_wrap=True)
+    console.print(f"{counts['pass']} passed, {counts['FAIL']} failed, {counts['skip']} skipped.")
+    if counts["FAIL"]:
+        raise Exit(1)

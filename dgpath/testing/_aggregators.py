@@ -1,0 +1,104 @@
+"""The checks of aggregators, and of trained pooling."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from dgpath.plugin.registry import registry
+from dgpath.testing._subject import Subject, require, require_repeatable, shape_of
+from dgpath.testing._toy_runs import Run
+from dgpath.testing._toys import CLASSES, WIDTH, toy_task
+from dgpath.training.in_memory import prepare
+
+_FEATURES = 16
+
+
+def gives_probabilities(subject: Subject) -> None:
+    """It must give one score a class, summing to 1, for any slide: also of one patch, or with no sure patch."""
+    slides = {
+        "an ordinary slide": _patches(),
+        "one patch": _patches()[:1],
+        "undecided patches": np.full((5, CLASSES), 1 / CLASSES, np.float32),
+        "patches with probabilities of 0 and 1": np.eye(CLASSES, dtype=np.float32),
+    }
+    for case, patches in slides.items():
+        scores = subject.make().aggregate(patches)
+        require(np.shape(scores) == (CLASSES,), f"For {case} it gave {shape_of(scores)}. Reduce over axis 0.")
+        require(
+            np.min(scores) >= 0 and np.isclose(np.sum(scores), 1, atol=1e-4),
+            f"For {case} it gave {scores}. Divide by their sum, and fall back on all patches if none is left.",
+        )
+
+
+def follows_its_patches(subject: Subject) -> None:
+    """A class that every patch is sure of must win."""
+    for label in range(CLASSES):
+        patches = 0.05 * _patches() + 0.95 * np.eye(CLASSES, dtype=np.float32)[label]
+        require(
+            np.argmax(subject.make().aggregate(patches)) == label,
+            "Every patch was sure of one class, and another won. Keep the columns in order, highest for the winner.",
+        )
+
+
+def ignores_patch_order(subject: Subject) -> None:
+    """The order of a slide's patches must not matter."""
+    first, second = (subject.make().aggregate(patches) for patches in (_patches(), _patches()[::-1].copy()))
+    require(
+        np.allclose(first, second, atol=1e-5),
+        "The same patches in another order gave other scores. Use nothing random, and sort before you slice.",
+    )
+
+
+def learns_a_toy_task(subject: Subject) -> None:
+    """Under ERM it must learn three easy classes, through a module from (N, bag, D) to (N, width)."""
+    erm, toy = registry().get("algorithm", "erm")(), toy_task("bags", 3)
+    run = Run(
+        *prepare(erm, *toy, aggregator=subject.make(), steps=60, lr=0.01, width=32, evaluations=1)
+    ).train()
+    assert run.fit and run.fit.validation
+    require(
+        run.fit.validation.score >= 0.8,
+        f"Its balanced accuracy is {run.fit.validation.score:.0%} on three easy classes. Pool over dimension 1.",
+    )
+
+
+def is_deterministic(subject: Subject) -> None:
+    """One seed must give the same module."""
+    require_repeatable(subject, lambda pooling: _module(pooling)(_bags()))
+
+
+def ignores_padding(subject: Subject) -> None:
+    """Rows of zeros fill up short bags, and must not count."""
+    module = _module(subject.make())
+    require(
+        torch.allclose(module(_bags()), module(F.pad(_bags(), (0, 0, 0, 3))), atol=1e-5),
+        "Rows of zeros change its result. Mask them with bags.ne(0).any(-1).",
+    )
+
+
+def gives_attention(subject: Subject) -> None:
+    """`attention` must give each patch a weight."""
+    pooling = subject.make()
+    weights = pooling.attention(_module(pooling), _bags())
+    require(
+        weights.shape == _bags().shape[:2] and weights.isfinite().all(),
+        f"`attention` gave {shape_of(weights)}. Return one finite weight a patch, as (N, bag).",
+    )
+
+
+CHECKS = (gives_probabilities, follows_its_patches, ignores_patch_order)
+POOLING_CHECKS = (learns_a_toy_task, is_deterministic, ignores_padding, gives_attention)
+
+
+def _patches() -> np.ndarray:
+    return np.random.default_rng(0).dirichlet(np.full(CLASSES, 0.5), 41).astype(np.float32)
+
+
+def _bags() -> torch.Tensor:
+    return torch.randn(4, 5, WIDTH, generator=torch.Generator().manual_seed(0))
+
+
+def _module(pooling: Any) -> torch.nn.Module:
+    return pooling.build(WIDTH, _FEATURES).eval()
