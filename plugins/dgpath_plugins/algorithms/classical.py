@@ -1,4 +1,4 @@
-"""What the classical baselines share. What they learn is kept as tensors, so a saved model holds no pickle."""
+"""What the classical baselines share. They keep what they learn as tensors, so that nothing is pickled."""
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ class Classical(Algorithm):
     seen_classes: Tensor
 
     def learn(self, features: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
-        """Fill the buffers from features (N, D). Labels (N,) run from 0 with no gaps; weights (N,) average 1."""
+        """Fill the buffers from features (N, D), labels (N,) from 0 with no gaps, and weights (N,)."""
         raise NotImplementedError
 
     def scores(self, features: Tensor) -> Tensor:

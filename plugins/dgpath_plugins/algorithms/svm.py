@@ -15,7 +15,7 @@ _LOGITS_PER_MARGIN = 2.0
 class SVM(Classical):
     """Support vector machines on frozen or imported features, one for each class against the rest.
 
-    Probabilities are a softmax of the margins, and are not calibrated. The saved model holds its support vectors.
+    Probabilities are an uncalibrated softmax of the margins. The saved model holds its support vectors.
     """
 
     name = "svm"
