@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class AutoencoderFilter(PatchSampler):
     """
 
     name = "autoencoder"
+    check_settings: ClassVar = {"steps": 10}
 
     base: PatchSampler = part("otsu", "The sampler whose patches are filtered.", min_tissue=0.05)
     min_tissue: float = option(0.5, "A cluster with this mean share of tissue is kept.", ge=0, le=1)
