@@ -77,7 +77,7 @@ def _notes(sites: Mapping[str, SiteDifference], unpaired: int) -> list[str]:
             "Use --seeds 3 or more."
         )
     elif any(len(site.seed_deviations) == 2 for site in sites.values()):
-        notes.append("Two seeds measure the luck of training only roughly. Use --seeds 3 or more.")
+        notes.append("Two paired seeds measure the luck of training only roughly; three or more do better.")
     if lone := [name for name, site in sites.items() if site.patients == 1]:
         where = "any site" if len(lone) == len(sites) > 1 else ", ".join(lone)
         outcome = "the new-site interval gives the verdict" if len(sites) > 1 else "there is no interval"

@@ -31,7 +31,10 @@ def sample_patches(folder: Path) -> dict[tuple[str, str], str]:
         pixels, sites, labels = stored["pixels"], stored["site"], stored["label"]
     strips = {}
     for site, label in dict.fromkeys(zip(sites.tolist(), labels.tolist(), strict=True)):
-        strip = Image.fromarray(np.hstack(list(pixels[(sites == site) & (labels == label)])))
+        own = pixels[(sites == site) & (labels == label)]
+        gap = 1 + own.shape[2] // 40
+        spaced = np.pad(own, ((0, 0), (0, 0), (0, gap), (0, 0)), constant_values=255)
+        strip = Image.fromarray(np.hstack(list(spaced))[:, :-gap])
         with atomic_path(
             folder / "figures" / "samples" / safe_name(site) / f"{safe_name(label)}.png"
         ) as path:

@@ -79,16 +79,13 @@ def starts_row(panel: Axes) -> bool:
     return spec is not None and spec.is_first_col()
 
 
-def add_legend(
-    figure: Figure, entries: dict[str, dict[str, Any]], corner: str = "upper", **more: Any
-) -> None:
-    """A legend right of the panels, from each label's line style."""
-    handles = [Line2D([], [], **style) for style in entries.values()]
+def add_legend(figure: Figure, entries: Sequence[tuple[str, dict[str, Any] | None]]) -> None:
+    """A legend right of the panels, from (label, line style). A label with no style is a heading."""
+    handles = [Line2D([], [], **(style or {"linestyle": ""})) for _, style in entries]
     # Labels are set afterwards, because some versions of matplotlib drop any that start with "_".
-    place: Any = f"outside right {corner}"
-    legend = figure.legend(handles, ["x"] * len(handles), loc=place, alignment="left", **more)
-    for text, label in zip(legend.get_texts(), entries, strict=True):
-        text.set_text(wrapped(label))
+    legend = figure.legend(handles, ["x"] * len(handles), loc="outside right upper")
+    for text, (label, style) in zip(legend.get_texts(), entries, strict=True):
+        text.set(text=wrapped(label), fontweight="normal" if style else "bold")
 
 
 def save(figure: Figure, folder: Path, name: str, synthetic: bool) -> Picture:

@@ -62,9 +62,8 @@ def embedding_figure(results: dict[str, Any], holdout: str, files: dict[str, Pat
         if column == 0:
             by_class.set_ylabel("Held-out site, by class")
             by_site.set_ylabel("All sites, by site")
-    add_legend(figure, _keys(classes), title="Class")
     site_names = [f"{site} (held out)" if site == holdout else site for site in sites]
-    add_legend(figure, _keys(site_names), "lower" if bands == 1 else "center", title="Site")
+    add_legend(figure, [("Class", None), *_keys(classes), ("", None), ("Site", None), *_keys(site_names)])
     return figure
 
 
@@ -98,9 +97,9 @@ def _scatter(panel: Axes, points: pd.DataFrame, column: str, names: Sequence[str
     panel.spines[:].set(visible=True, color=FAINT)
 
 
-def _keys(names: Sequence[str]) -> dict[str, dict[str, Any]]:
+def _keys(names: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
     looks = map(colour_and_marker, range(len(names)))
-    return {
-        name: {"color": colour, "marker": marker, "linestyle": ""}
+    return [
+        (name, {"color": colour, "marker": marker, "linestyle": ""})
         for name, (colour, marker) in zip(names, looks, strict=True)
-    }
+    ]

@@ -119,7 +119,7 @@ def _curves_by_site(results: dict[str, Any], curves: _Curves, x_label: str, y_la
     figure.supxlabel(x_label, fontsize=9)
     figure.supylabel(y_label, fontsize=9)
     rest = len(arms) - len(styles)
-    add_legend(figure, styles | ({f"{rest} more, which scored lower": other} if rest else {}))
+    add_legend(figure, [*styles.items(), *([(f"{rest} more, which scored lower", other)] if rest else [])])
     return figure
 
 

@@ -43,7 +43,7 @@ def write_report(folder: Path) -> Path:
     embedded, embedding_note = choose_embeddings(folder, results)
 
     def picture(name: str, figure: Figure | None) -> Picture | None:
-        return figure and save(figure, folder / "figures", name, results["cohort"]["synthetic"])
+        return save(figure, folder / "figures", name, results["cohort"]["synthetic"]) if figure else None
 
     metric_name = METRIC_NAMES[results["config"]["metric"]]
     with house_style():
@@ -77,6 +77,7 @@ def write_report(folder: Path) -> Path:
         results=results,
         wording=wording,
         metric_names=METRIC_NAMES,
+        ranked=sorted(results["comparisons"], key=lambda comparison: -(comparison["delta"] or 0)),
         reach=_reach(results["comparisons"]),
         diagnostics=_mean_diagnostics(results),
         per_class=_mean_per_class(results),

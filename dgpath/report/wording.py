@@ -13,6 +13,7 @@ _VERDICTS = {
     "worse": "is worse than",
     "indistinguishable": "is indistinguishable from",
 }
+_PLACES = {"these_sites": "at these sites", "new_site": "at a new site"}
 _TOTALS = {"Mean": "mean", "Worst site": "worst"}
 _FEW_SAMPLES = 10
 
@@ -68,18 +69,19 @@ def headline(results: dict[str, Any]) -> str:
         return verdict_sentence(comparisons[0])
     against_erm = [comparison for comparison in comparisons if comparison["baseline"] == "erm"]
     tally = Counter(comparison["verdict"] for comparison in against_erm)
+    bases = {comparison["basis"] for comparison in against_erm} - {None}
+    where = f" {_PLACES[bases.pop()]}" if len(bases) == 1 else ""
     if tally.keys() == {"indistinguishable"}:
-        return "No arm can be told apart from ERM."
+        return f"No arm can be told apart from ERM{where}."
     parts = [f"{tally[verdict]} {verdict}" for verdict in _VERDICTS if tally[verdict]]
-    return f"{counted(len(against_erm), 'arm')} against ERM: {', '.join(parts)}."
+    return f"{counted(len(against_erm), 'arm')} against ERM{where}: {', '.join(parts)}."
 
 
 def verdict_sentence(comparison: dict[str, Any]) -> str:
     arm, baseline = comparison["algo"], comparison["baseline"]
     if comparison["basis"] is None:
         return f"{arm} is indistinguishable from {baseline}: there is too little data for an interval."
-    here = "at these sites" if len(comparison["by_site"]) > 1 else "at this site"
-    where = here if comparison["basis"] == "these_sites" else "at a new site"
+    where = _PLACES[comparison["basis"]] if len(comparison["by_site"]) > 1 else "at this site"
     return f"{arm} {_VERDICTS[comparison['verdict']]} {baseline} {where}."
 
 
@@ -125,6 +127,6 @@ def _rare_classes(results: dict[str, Any]) -> list[str]:
         others = f" ({len(rare) - 1} more like it have under {_FEW_SAMPLES})" if len(rare) > 1 else ""
         notes.append(
             f"Class {name} has {counted(count, results['cohort']['labels'])} at {site}{others}, so one "
-            "sample can swing that site's balanced accuracy. min_class_count leaves such classes out."
+            "sample can swing that site's balanced accuracy. --min-class-count leaves such classes out."
         )
     return notes
