@@ -16,7 +16,7 @@ _FEATURES = 16
 
 
 def gives_probabilities(subject: Subject) -> None:
-    """It must give one score a class, summing to 1, for any slide: also of one patch, or with no sure patch."""
+    """It must give one score a class, summing to 1, also for one patch or with no sure patch."""
     slides = {
         "an ordinary slide": _patches(),
         "one patch": _patches()[:1],
@@ -28,7 +28,7 @@ def gives_probabilities(subject: Subject) -> None:
         require(np.shape(scores) == (CLASSES,), f"For {case} it gave {shape_of(scores)}. Reduce over axis 0.")
         require(
             np.min(scores) >= 0 and np.isclose(np.sum(scores), 1, atol=1e-4),
-            f"For {case} it gave {scores}. Divide by their sum, and fall back on all patches if none is left.",
+            f"For {case} it gave {scores}. Divide by their sum, and use all patches if none is left.",
         )
 
 
@@ -38,7 +38,7 @@ def follows_its_patches(subject: Subject) -> None:
         patches = 0.05 * _patches() + 0.95 * np.eye(CLASSES, dtype=np.float32)[label]
         require(
             np.argmax(subject.make().aggregate(patches)) == label,
-            "Every patch was sure of one class, and another won. Keep the columns in order, highest for the winner.",
+            "Every patch was sure of one class, and another won. Give the winner the highest score.",
         )
 
 
@@ -57,11 +57,7 @@ def learns_a_toy_task(subject: Subject) -> None:
     run = Run(
         *prepare(erm, *toy, aggregator=subject.make(), steps=60, lr=0.01, width=32, evaluations=1)
     ).train()
-    assert run.fit and run.fit.validation
-    require(
-        run.fit.validation.score >= 0.8,
-        f"Its balanced accuracy is {run.fit.validation.score:.0%} on three easy classes. Pool over dimension 1.",
-    )
+    run.require_learnt("See that it pools over dimension 1, and that gradients pass through it.")
 
 
 def is_deterministic(subject: Subject) -> None:

@@ -13,27 +13,23 @@ from torch import nn
 
 from dgpath.plugin.registry import registry
 from dgpath.testing._subject import UNSEEDED, Subject, require, seed
-from dgpath.testing._toy_runs import SHORT, Run, start, toy_for
+from dgpath.testing._toy_runs import Run, Toy, start, toy_for
 from dgpath.training.algorithm import StepAlgorithm
 from dgpath.training.checkpoint import Checkpoint
 from dgpath.training.model import load_model
 
-_STEPS_TO_LEARN = 80
-_STEPS_TO_SURVIVE = 6
-_LEARNT = 0.8
-# Of the logits' size. Rounding alone stays below a tenth of this.
-_SAME_UPDATE = 1e-4
+_STEPS_TO_LEARN = 60
+_STEPS_TO_SURVIVE = 4
+# A share of the logits' size. Rounding moves them by 1e-7, and a mere factor on the loss by 1e-5.
+_SAME_UPDATE = 5e-5
 
 
 def learns_a_toy_task(subject: Subject) -> None:
     """It must train on three easy classes, from a scalar loss that has a gradient."""
     run = start(subject, toy_for(subject), _STEPS_TO_LEARN).train()
-    assert run.fit and run.fit.validation
-    require(
-        run.fit.validation.score >= _LEARNT,
-        f"Its balanced accuracy is {run.fit.validation.score:.0%} on three easy classes, below {_LEARNT:.0%}. See that "
-        "the loss holds the cross-entropy with the right sign, that an own `update` steps the optimiser, and "
-        "that no penalty drowns it. If it only needs longer, set check_settings = {'train.steps': 300}.",
+    run.require_learnt(
+        "See that the loss holds the cross-entropy with the right sign, that no penalty drowns it, and that "
+        "your own `update` steps the optimiser. If it needs longer, set check_settings = {'train.steps': 300}."
     )
 
 
@@ -43,7 +39,7 @@ def is_deterministic(subject: Subject) -> None:
 
 
 def resumes_exactly(subject: Subject) -> None:
-    """A run that goes on from a checkpoint must end as an unbroken one. Keep state in buffers made in `build`."""
+    """A resumed run must end as an unbroken one. Keep state in buffers made in `build`."""
     _need_steps(subject)
     _need_repeats(subject)
     toy, lost = toy_for(subject), set()
@@ -63,9 +59,9 @@ def resumes_exactly(subject: Subject) -> None:
     suspects = f" Left out of it: {', '.join(f'self.{key}' for key in sorted(lost))}." if lost else ""
     require(
         resumed.equals(subject.once(_short_run)),
-        f"A run resumed from its checkpoint ends with other weights than an unbroken one.{suspects} Keep what "
-        "changes between steps in a buffer (self.register_buffer in `build`), keep optimisers as attributes, "
-        "count steps with self.step, and use the global random generators in place of your own.",
+        f"A run resumed from its checkpoint ends with other weights than an unbroken one.{suspects} Keep "
+        "what changes between steps in a buffer (self.register_buffer in `build`), keep optimisers as "
+        "attributes, count steps with self.step, and use the global random generators in place of your own.",
     )
 
 
@@ -73,7 +69,7 @@ def survives_a_missing_class(subject: Subject) -> None:
     """A site may lack a class, and so may all source sites. Skip or mask empty groups: their mean is NaN."""
     samples, labels, sites = toy_for(subject)
     for kept in ((labels != 0) | (sites != 0), labels != 1):
-        start(subject, (samples[kept], labels[kept], sites[kept]), _STEPS_TO_SURVIVE).train().logits()
+        _survive(subject, (samples[kept], labels[kept], sites[kept]))
 
 
 def survives_two_sites(subject: Subject) -> None:
@@ -87,9 +83,9 @@ def survives_one_site(subject: Subject) -> None:
 
 
 def takes_its_inputs(subject: Subject) -> None:
-    """It must train on each of `accepts`. Pass batch.inputs to self.network as they are, or shorten `accepts`."""
+    """It must train on pixels, features and bags, or list in `accepts` those that it takes."""
     for inputs in subject.cls.accepts:
-        start(subject, toy_for(subject, inputs), _STEPS_TO_SURVIVE).train().logits()
+        _survive(subject, toy_for(subject, inputs))
 
 
 def differs_from_erm(subject: Subject) -> None:
@@ -107,22 +103,23 @@ def differs_from_erm(subject: Subject) -> None:
     adds_settings = cls.transforms or cls.defaults
     require(
         adds_settings and np.allclose(_losses(own), _losses(plain), rtol=_SAME_UPDATE),
-        f"After {own.model._train.steps} steps it has ERM's weights, so what it adds has no gradient. Look for .detach(), "
-        ".item(), torch.no_grad(), a weight of 0, or torch.autograd.grad without create_graph=True. If a "
-        "warm-up is longer than that, make it a share of self.task.steps or shorten it in check_settings.",
+        f"After {own.model._train.steps} steps it has ERM's weights, so what it adds has no gradient. Look "
+        "for .detach(), .item(), torch.no_grad(), a weight of 0, or torch.autograd.grad without "
+        "create_graph=True. If a warm-up is longer than that, make it a share of self.task.steps or shorten "
+        "it in check_settings.",
     )
 
 
 def saves_and_loads(subject: Subject) -> None:
-    """A saved model must predict as before. Create in `build` every parameter and buffer that training fills."""
+    """A saved model must predict as before. Create all parameters and buffers in `build`."""
     run = subject.once(_short_run)
     with TemporaryDirectory() as folder:
         run.model.save(folder)
         loaded = load_model(folder, device="cpu")
     require(
         torch.allclose(run.logits(loaded), run.logits(), atol=1e-5),
-        "The model predicts otherwise after it is saved and loaded. Keep all that `forward` needs in parameters "
-        "and buffers made in `build`, and draw nothing at random once self.training is false.",
+        "The model predicts otherwise after it is saved and loaded. Keep all that `forward` needs in "
+        "parameters and buffers made in `build`, and draw nothing at random once self.training is false.",
     )
 
 
@@ -168,7 +165,7 @@ def _plain_attributes(algorithm: nn.Module) -> dict[str, str]:
 
 
 def _short_run(subject: Subject) -> Run:
-    return start(subject, toy_for(subject), SHORT).train()
+    return start(subject, toy_for(subject)).train()
 
 
 def _repeats(subject: Subject) -> bool:
@@ -185,7 +182,11 @@ def _losses(run: Run) -> list[float]:
 def _train_on_sites(subject: Subject, count: int) -> None:
     if subject.cls.min_sites > count:
         raise SkipTest(f"it asks for {subject.cls.min_sites} sites")
-    start(subject, toy_for(subject, sites=count), _STEPS_TO_SURVIVE).train().logits()
+    _survive(subject, toy_for(subject, sites=count))
+
+
+def _survive(subject: Subject, toy: Toy) -> None:
+    start(subject, toy, _STEPS_TO_SURVIVE, evaluations=1).train().logits()
 
 
 def _need_steps(subject: Subject) -> None:

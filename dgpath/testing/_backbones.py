@@ -8,7 +8,7 @@ from dgpath.training.encoder import build_backbone
 
 
 def gives_features(subject: Subject) -> None:
-    """It must take images of its `fixed_size`, or of `min_size` and more. Raise `min_size` if they are too small."""
+    """It must take images of `min_size` px and more. Raise `min_size`, or set `fixed_size`."""
     backbone = subject.make()
     odd = _side(subject) if backbone.fixed_size else _side(subject) + 17
     for side, module in ((_side(subject), subject.once(_built)), (odd, build_backbone(backbone, odd, None))):

@@ -42,12 +42,12 @@ def gives_a_cohort(subject: Subject) -> None:
 
 
 def leaves_other_folders_alone(subject: Subject) -> None:
-    """`recognises` must be false for a folder that is not in this dataset's layout."""
+    """`recognises` must be false for a folder in another layout."""
     with TemporaryDirectory() as folder:
         (Path(folder) / "site" / "class").mkdir(parents=True)
         require(
             not subject.make().recognises(Path(folder)),
-            "It claims a user's own <site>/<class>/ folder. In `recognises`, look for a file that only it has.",
+            "It claims a user's own <site>/<class>/ folder. In `recognises`, look for a file of its own.",
         )
 
 

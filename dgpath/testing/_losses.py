@@ -34,8 +34,8 @@ def grows_as_sites_part(subject: Subject) -> None:
     )
     require(
         alike < apart,
-        f"It is {alike:.3g} for two sites that are alike, and {apart:.3g} for two that differ. It is minimised: "
-        "check its sign.",
+        f"It is {alike:.3g} for two sites that are alike, and {apart:.3g} for two that differ. It is "
+        "minimised: check its sign.",
     )
 
 
@@ -60,8 +60,8 @@ def prefers_clustered_classes(subject: Subject) -> None:
     clustered, mixed = (_value(loss, embeddings, labels) for labels in (_LABELS, _LABELS.sort().values))
     require(
         clustered < mixed,
-        f"It is {clustered:.3g} for clustered classes, and {mixed:.3g} for mixed ones. It is minimised: check "
-        "its sign.",
+        f"It is {clustered:.3g} for clustered classes, and {mixed:.3g} for mixed ones. It is minimised: "
+        "check its sign.",
     )
 
 
@@ -115,7 +115,7 @@ def _gradient(subject: Subject, features: Tensor, labels: Tensor, case: str) -> 
     require(value.isfinite(), f"{case} it is {value.item()}. {_SAFELY}")
     require(
         value.requires_grad,
-        f"{case} it has no gradient. Look for .detach(); in place of a constant zero, return 0 * inputs.sum().",
+        f"{case} it has no gradient. Look for .detach(); for a constant zero, return 0 * inputs.sum().",
     )
     (gradient,) = torch.autograd.grad(value, features, materialize_grads=True)
     require(gradient.isfinite().all(), f"{case} its gradient is not finite. {_SAFELY}")

@@ -14,8 +14,8 @@ def has_sound_options(subject: Subject) -> None:
     rebuilt = subject.cls(**json.loads(json.dumps(plugin.options)))
     require(
         rebuilt.options == plugin.options,
-        "A copy built from its options has other options. Leave them unchanged, and keep what you derive from "
-        "them in other attributes.",
+        "A copy built from its options has other options. Leave them unchanged, and keep what you derive "
+        "from them in other attributes.",
     )
     for key, (option, annotation) in fields_of(subject.cls).items():
         if option.search is None or option.is_part:

@@ -67,8 +67,8 @@ class Check:
                 raise CheckFailed(f"{cause}{self._where(error)}. {rule}") from error
 
     def _where(self, error: Exception) -> str:
-        """The last line that ran outside dgpath's core, preferring the plugin's own file."""
-        frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        """The last line of the plugin's own that ran, or the method that it lacks."""
+        frames = list(traceback.walk_tb(error.__traceback__))
         own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__") in self._modules]
         frame, line = (own or frames)[-1]
         if isinstance(error, NotImplementedError) and not own:

@@ -28,8 +28,8 @@ def is_deterministic(subject: Subject) -> None:
     seed("another")
     require(
         np.array_equal(first, _on_tissue(subject)),
-        "It chose other patches the second time. Tiling does not seed the global generators: give it a `seed` "
-        "option, and use grid.shuffled(self.seed) or np.random.default_rng(self.seed).",
+        "It chose other patches the second time. Tiling does not seed the global generators: give it a "
+        "`seed` option, and use grid.shuffled(self.seed) or np.random.default_rng(self.seed).",
     )
 
 

@@ -15,7 +15,7 @@ from dgpath.training.loop import Fit, fit
 from dgpath.training.model import Model
 from dgpath.training.source_data import SourceData
 
-SHORT = 18
+_LEARNT = 0.8
 Toy = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
@@ -28,6 +28,11 @@ class Run:
     def train(self, checkpoint: Checkpoint | None = None) -> "Run":
         self.fit = fit(self.model, self.data, keep_best=False, checkpoint=checkpoint)
         return self
+
+    def require_learnt(self, advice: str) -> None:
+        assert self.fit and self.fit.validation
+        score = self.fit.validation.score
+        require(score >= _LEARNT, f"It scores {score:.0%} on three easy classes, below {_LEARNT:.0%}. {advice}")
 
     @torch.no_grad()
     def logits(self, model: Model | None = None) -> torch.Tensor:
@@ -67,9 +72,9 @@ def toy_for(subject: Subject, inputs: str | None = None, sites: int | None = Non
     return toy_task(str(inputs), sites or max(3, cls.min_sites))
 
 
-def start(subject: Subject, toy: Toy, steps: int = SHORT, *, erm: bool = False, **forced: Any) -> Run:
+def start(subject: Subject, toy: Toy, steps: int = 18, *, erm: bool = False, **forced: Any) -> Run:
     """A fresh model of the subject, or of ERM with the subject's transforms and training options."""
-    for_toy = {"steps": steps, "lr": 0.01, "batch_size": 36, "width": 32, "evaluations": 3, "compile": False}
+    for_toy = {"steps": steps, "lr": 0.01, "batch_size": 36, "width": 32, "evaluations": 2, "compile": False}
     settings, cls = subject.settings({"train": for_toy}), subject.cls
     train = settings.section("train") | settings.of_plugin("algorithm", cls.name).get("train", {}) | forced
     is_pixels, is_bags = toy[0].ndim == 4, toy[0].ndim == 3

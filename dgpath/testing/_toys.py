@@ -38,12 +38,13 @@ class ToyPooling(BagPooling):
 
 
 def toy_task(inputs: str, num_sites: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Samples, labels and sites of an easy task. Sites differ in offset or stain, and in noise."""
+    """Samples, labels and sites of an easy task. Sites differ in stain, or in offset and difficulty."""
     rng = np.random.default_rng(0)
     sites, labels = np.divmod(np.arange(num_sites * CLASSES).repeat(_PER_CELL), CLASSES)
     if inputs == "pixels":
         return stained_patches(labels, sites, _SIDE), labels, sites
     centres = 2 * np.eye(CLASSES).repeat(WIDTH // CLASSES, axis=1)[labels]
+    centres *= np.linspace(1.3, 0.7, num_sites)[sites, None]
     centres += rng.normal(0, 0.4, (num_sites, WIDTH))[sites]
     spread = np.linspace(0.4, 0.9, num_sites)[sites]
     bags = centres[:, None] + spread[:, None, None] * rng.normal(size=(len(labels), _BAG, WIDTH))
