@@ -74,8 +74,8 @@ def main() -> None:
             runs["torchstain", name] = partial(theirs(name, patches[0]), planar)
 
     print(f"{args.batch} patches of {patches.shape[1]} px, median of {args.rounds} rounds, ms a batch\n")
-    print("| Transform | Threads | dgpath | torchstain | Speed-up | Largest difference, of 255 |")
-    print("|---|---|---|---|---|---|")
+    print("| Transform | Threads | dgpath | torchstain | Speed-up | Passed through | Others differ by, of 255 |")
+    print("|---" * 7 + "|")
     for threads in args.threads:
         torch.set_num_threads(threads)
         outputs = {key: run() for key, run in runs.items()}  # Also the warm-up.
@@ -86,11 +86,13 @@ def main() -> None:
                 run()
                 times[key].append(1000 * (time.perf_counter() - start))
         for name in TRANSFORMS:
-            own, beside = median(times["dgpath", name]), "| |"
+            own, beside = median(times["dgpath", name]), "| | |"
             if ("torchstain", name) in runs:
                 other = median(times["torchstain", name])
-                largest = differences(outputs["dgpath", name], outputs["torchstain", name]).max()
-                beside = f"{other:.0f} | {other / own:.1f}× | {largest:.2f}"
+                # dgpath passes patches with next to no stain through, and torchstain does not.
+                passed = (outputs["dgpath", name] == as_images(patches)).flatten(1).all(1)
+                largest = differences(outputs["dgpath", name], outputs["torchstain", name])[~passed].max()
+                beside = f"{other:.0f} | {other / own:.1f}× | {passed.sum()} | {largest:.2f}"
             print(f"| {name} | {threads} | {own:.0f} | {beside} |")
 
 

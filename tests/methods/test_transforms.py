@@ -13,6 +13,7 @@ from dgpath.training.in_memory import prepare
 from dgpath_plugins.algorithms.erm import ERM
 from dgpath_plugins.backbones.cnn3 import ThreeLayerCNN
 from dgpath_plugins.transforms._colour import CieLab
+from dgpath_plugins.transforms.macenko import _largest
 
 NORMALISERS = ["macenko", "reinhard", "balance"]
 FITTED = ["macenko", "reinhard", "randstainna"]
@@ -260,3 +261,10 @@ def test_balance_leaves_a_flat_channel():
 def test_balance_refuses_bad_options(key, value):
     with pytest.raises(InputError, match=f"balance.{key}"):
         build("balance", **{key: value})
+
+
+@pytest.mark.parametrize("pixels", [1, 7, 8, 51, 1024, 2503])
+def test_macenkos_shortcut_finds_the_exact_upper_tail(pixels):
+    planes = torch.randn(20, 2, pixels).round(decimals=2)
+    wanted = planes.sort(descending=True).values[..., : round(0.01 * (pixels - 1)) + 1]
+    assert torch.equal(_largest(planes), wanted)

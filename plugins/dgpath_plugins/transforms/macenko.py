@@ -14,6 +14,7 @@ _TAIL = 0.01  # The paper's α, and the share of pixels above a stain's robust m
 # Below these, an image shows one stain only, and scaling the other would amplify noise.
 _MIN_SINE_BETWEEN_STAINS = 0.02
 _MIN_PEAK = 0.05
+_GROUP = 8
 
 
 class _Estimate(NamedTuple):
@@ -64,7 +65,7 @@ def _estimate(rgb: Tensor) -> _Estimate:
     sine_squared = 1 - cosine**2
     least_squares = (stains - cosine * stains.flip(1)) / sine_squared
     amounts = mix(least_squares, density)
-    peaks = _largest(amounts).amin(2, keepdim=True)
+    peaks = _largest(amounts)[..., -1:]
     usable = (
         has_tissue(rgb)
         & (count >= MIN_TISSUE_SHARE * rgb.shape[2])
@@ -110,4 +111,11 @@ def _least_axis(scatter: Tensor) -> Tensor:
 
 def _largest(planes: Tensor) -> Tensor:
     """The upper tail of each plane, in falling order."""
-    return planes.topk(round(_TAIL * (planes.shape[2] - 1)) + 1).values
+    pixels = planes.shape[2]
+    count, spare = round(_TAIL * (pixels - 1)) + 1, pixels % _GROUP
+    if pixels >= _GROUP:
+        # The k largest values lie in the k groups with the largest maxima, which are cheap to find.
+        groups = planes[..., spare:].unflatten(2, (_GROUP, -1))
+        best = groups.amax(2, keepdim=True).topk(count, sorted=False).indices
+        planes = torch.cat([planes[..., :spare], groups.take_along_dim(best, 3).flatten(2)], 2)
+    return planes.topk(count).values
