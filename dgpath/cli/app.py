@@ -1,5 +1,6 @@
 """The `dgpath` command. Each command imports what it needs only when it runs, so that help is quick."""
 
+import io
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -47,6 +48,10 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # A terminal that lacks µ or ü must not end a study.
     try:
         app(prog_name="dgpath")
     except InputError as error:

@@ -63,6 +63,18 @@ ExecutorName = Annotated[
 Workers = Annotated[
     int | None, Option(help="Jobs at a time. Default: what fits.", rich_help_panel=_EXECUTION)
 ]
+Device = Annotated[
+    str | None,
+    Option(metavar="auto|cpu|cuda", help="auto is cuda where there is one.", rich_help_panel=_EXECUTION),
+]
+Cache = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR",
+        help="For patches, features and weights. Default: DGPATH_CACHE or the user's.",
+        rich_help_panel=_EXECUTION,
+    ),
+]
 
 
 def given(**values: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ _LIBRARIES = ("builtins", "abc", "typing", "dgpath", "torch")
 
 
 def source_key(plugin: Configurable) -> str:
-    """Changes with the code of the plugin, of its bases and parts, and of what they use from their package."""
+    """Changes with the code of the plugin, its bases and parts, and what they use from their package."""
     bases = [cls for cls in type(plugin).__mro__ if cls.__module__.split(".")[0] not in _LIBRARIES]
     parts = [getattr(plugin, key) for key, field in fields_of(type(plugin)).items() if field.option.is_part]
     return digest([[_class_key(cls) for cls in bases], [source_key(part) for part in parts]])
@@ -46,7 +46,7 @@ def _modules_used(module: ModuleType, seen: set[str]) -> Iterator[ModuleType]:
 
 
 def _live_key(value: Any, seen: set[int]) -> Any:
-    """For a notebook or a script, where the class has no file of its own: its bytecode and what that names."""
+    """For a notebook or a script, where the class has no file: its bytecode and what that names."""
     if isinstance(value, bool | int | float | str | bytes | None):
         return repr(value)
     if isinstance(value, list | tuple):

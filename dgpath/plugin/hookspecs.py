@@ -1,7 +1,7 @@
 """The hooks through which a package adds plugins.
 
-A package names a module in the ``dgpath`` entry-point group. That module implements any of these hooks, marked
-with ``@dgpath.hookimpl``, and calls ``register`` once for each of its plugins.
+A package names a module in the ``dgpath`` entry-point group. That module implements any of these hooks,
+marked with ``@dgpath.hookimpl``, and calls ``register`` once for each of its plugins.
 """
 
 from typing import Protocol

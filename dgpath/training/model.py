@@ -73,14 +73,14 @@ class Model(nn.Module):
 
     def predict(self, samples: np.ndarray) -> np.ndarray:
         """Probabilities (N, classes) of uint8 RGB patches (N, H, W, 3), or of features (N, D)."""
-        outputs = [self._infer(self._as_input(chunk, bags=True)) for chunk in self._chunks(samples)]
+        outputs = [self._infer_singly(self._as_tensor(chunk)) for chunk in self._chunks(samples)]
         return torch.cat([output.logits for output in outputs]).softmax(1).cpu().numpy()
 
     def predict_slide(self, samples: np.ndarray) -> np.ndarray:
         """Probabilities (classes,) of the slide that these patches or features come from."""
         if self._bag_size is None:
             return self._aggregator.aggregate(self.predict(samples))
-        bag = torch.cat([self._as_input(chunk, bags=False) for chunk in self._chunks(samples)])
+        bag = torch.cat([self.eval()._encode(self._as_tensor(chunk)) for chunk in self._chunks(samples)])
         return self._infer(bag[None]).logits.softmax(1)[0].cpu().numpy()
 
     def save(self, folder: str | Path) -> None:
@@ -107,11 +107,7 @@ class Model(nn.Module):
 
     @property
     def _chunk_size(self) -> int:
-        """Samples per forward pass when scoring: on a CPU, few enough to stay in its cache."""
-        if self._card.geometry is None:
-            return 4096
-        pixels = 2**19 if self._runtime.device == "cpu" else 2**23
-        return max(1, pixels // self._card.geometry.input_size**2)
+        return self._runtime.chunk_size(self._card.geometry.input_size) if self._card.geometry else 4096
 
     def _prepare(self, samples: Tensor) -> Tensor:
         """Patches, features or bags on the device → the algorithm's input."""
@@ -131,6 +127,10 @@ class Model(nn.Module):
             self.eval()
         return self.algorithm(self._prepare(samples))
 
+    def _infer_singly(self, samples: Tensor) -> Output:
+        """To a model of bags, each sample is a bag of one."""
+        return self._infer(samples if self._bag_size is None else self.eval()._encode(samples)[:, None])
+
     @torch.no_grad()
     def _attention(self, bag: Tensor) -> Tensor:
         assert isinstance(self._aggregator, BagPooling) and isinstance(self.algorithm, StepAlgorithm)
@@ -147,17 +147,13 @@ class Model(nn.Module):
             raise InputError(f"This model takes {wanted}, not {samples.dtype} {samples.shape}.")
         return np.split(samples, range(self._chunk_size, len(samples), self._chunk_size))
 
-    def _as_input(self, chunk: np.ndarray, *, bags: bool) -> Tensor:
+    def _as_tensor(self, chunk: np.ndarray) -> Tensor:
         if chunk.dtype == np.uint8 and (side := self.patch_size) and chunk.shape[1:3] != (side, side):
             chunk = np.stack(
                 [Image.fromarray(patch).resize((side, side), Image.Resampling.BILINEAR) for patch in chunk]
             )
         tensor = torch.tensor(chunk, dtype=torch.uint8 if chunk.dtype == np.uint8 else torch.float32)
-        tensor = self._runtime.upload(tensor)
-        if self._bag_size is None:
-            return tensor
-        features = self.eval()._encode(tensor)
-        return features[:, None] if bags else features
+        return self._runtime.upload(tensor)
 
     def _frozen_encoder(self) -> FrozenEncoder:
         if self._encoder is None:

@@ -38,6 +38,10 @@ class Runtime:
     def reader_threads(self) -> int:
         return min(8, available_cores()) if self.device == "cuda" else 1
 
+    def chunk_size(self, input_size: int) -> int:
+        """Images per forward pass when scoring: on a CPU, few enough to stay in its cache."""
+        return max(1, (2**19 if self.device == "cpu" else 2**23) // input_size**2)
+
     def stage(self, array: np.ndarray) -> torch.Tensor:
         """A host tensor that `upload` can copy without waiting."""
         tensor = torch.from_numpy(array)

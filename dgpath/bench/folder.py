@@ -1,0 +1,91 @@
+"""The top of a study folder: the latest results, with those they replace kept under history/."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dgpath.bench.results import RESULTS_FORMAT, Collected
+from dgpath.errors import InputError
+from dgpath.files import (
+    atomic_path,
+    digest,
+    make_folder,
+    read_versioned_json,
+    remove_partials,
+    safe_name,
+    write_json,
+)
+from dgpath.spreadsheet import write_csv
+
+RESULTS_FILE = "results.json"
+_TABLES = ("predictions.csv", "source_predictions.csv", "splits.csv")
+_PUBLISHED = (*_TABLES, "samples.npz", "report.html", "figures", "tables", "final")
+_SCORING = ("metric", "min_class_count", "fbeta")
+_MARKER = ".dgpath-study"
+
+
+def claim(out: Path) -> Path:
+    """Create the study folder, unless that would put someone else's files at risk."""
+    if not (out / _MARKER).exists():
+        foreign = [name for name in (*_PUBLISHED, RESULTS_FILE) if (out / name).exists()]
+        if foreign and not (out / "cohorts").is_dir():
+            raise InputError(
+                f"{out} holds {foreign[0]}, which is not from a dgpath study. Choose another --out."
+            )
+    out = make_folder(out)
+    try:
+        (out / _MARKER).touch()
+    except OSError as error:
+        raise InputError(f"Cannot write to {out} ({error.strerror}). Choose another --out.") from error
+    if (out / RESULTS_FILE).exists():
+        read_versioned_json(out / RESULTS_FILE, RESULTS_FORMAT)
+    return out
+
+
+def publish(out: Path, collected: Collected) -> Path | None:
+    """Write the results, holding the folder's lock. Returns where the earlier ones went, if they differed."""
+    remove_partials(out)
+    archive = _archive(out, collected.results)
+    for name, table in collected.tables.items():
+        write_csv(table, out / name)
+    if collected.samples:
+        with atomic_path(out / "samples.npz") as partial, partial.open("wb") as file:
+            np.savez_compressed(file, **collected.samples)  # type: ignore[arg-type]
+    for run in collected.results["final"]:
+        for source in (out / run["folder"]).glob("[!.]*.*"):
+            with atomic_path(out / "final" / safe_name(run["algo"]) / source.name) as partial:
+                shutil.copyfile(source, partial)
+    write_json(out / RESULTS_FILE, collected.results)
+    return archive
+
+
+def _archive(out: Path, new: dict[str, Any]) -> Path | None:
+    if not (out / RESULTS_FILE).exists():
+        return None
+    old = read_versioned_json(out / RESULTS_FILE, RESULTS_FORMAT)
+    same_scoring = all(old["config"][key] == new["config"][key] for key in _SCORING)
+    if same_scoring and _folders(old) <= _folders(new):
+        (out / "report.html").unlink(missing_ok=True)  # It must not outlive the results that it shows.
+        return None
+    archive = out / "history" / digest(old)
+    archive.mkdir(parents=True, exist_ok=True)
+    for name in _PUBLISHED:
+        if (out / name).exists():
+            shutil.rmtree(archive / name, ignore_errors=True)
+            (out / name).replace(archive / name)
+    # The runs stay where they are, so the archived results point back at them.
+    for run in old["runs"] + old["final"]:
+        run["folder"] = f"../../{run['folder']}"
+    old["pretrained_embeddings"] = {
+        site: f"../../{path}" for site, path in old["pretrained_embeddings"].items()
+    }
+    old["cohort"]["items"] = f"../../{old['cohort']['items']}"
+    write_json(archive / RESULTS_FILE, old)
+    (out / RESULTS_FILE).unlink()
+    return archive
+
+
+def _folders(results: dict[str, Any]) -> set[str]:
+    return {run["folder"] for run in results["runs"] + results["final"]}

@@ -1,0 +1,90 @@
+"""The options of a study as a whole, and the paper's preset."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from dgpath.errors import InputError
+from dgpath.plugin.base import Configurable
+from dgpath.plugin.options import option
+from dgpath.slides.options import PAPER_TILING
+
+Selection = Literal["source-validation", "leave-one-site-out", "last-step"]
+
+
+class StudyOptions(Configurable):
+    """What a study compares, and how. In a study file these are top-level keys."""
+
+    name = "study"
+
+    data: str = option("demo", "A manifest, a folder or a dataset's name")
+    algo: list[str] = option([], "The arms to compare with ERM")
+    backbone: str = option("resnet18", "The backbone, or timm:NAME")
+    weights: str = option("pretrained", "pretrained, none, or a file")
+    preset: Literal["paper"] | None = option(None, "The paper's setting, exactly")
+    plugins: list[Path] = option([], "Python files with plugins")
+    holdout: list[str] = option([], "The sites to hold out, one at a time. Default: all")
+    seeds: int = option(3, "Number of seeds", ge=1, le=1000)
+    crop: int | None = option(None, "Cut each patch to its centre of this side", ge=1)
+    input_size: int | None = option(None, "Then resize it to this side. Default: no resize", ge=1, le=4096)
+    frozen: bool = option(False, "Run the backbone once, and train on its cached features")
+    labels: Literal["slide", "patch"] | None = option(
+        None, "What is scored. Default: slides, where none mixes labels"
+    )
+    aggregator: str = option("mean", "How a slide's patches give its prediction")
+    search: int = option(0, "Trials of random search for each run; the first has the defaults", ge=0, le=1000)
+    select: Selection = option("source-validation", "How the step and the trial are chosen")
+    final: bool = option(False, "Also train each arm on all sites")
+    validation_share: float = option(0.15, "Share of a source site's patients that validates", ge=0, lt=1)
+    test_share: float = option(0.15, "Share of a source site's patients that tests", ge=0, lt=1)
+    patches_per_cell: int | None = option(None, "Most patches tiled for one site and class", ge=1)
+    metric: Literal["balanced_accuracy", "accuracy"] = option(
+        "balanced_accuracy", "What the verdict is about"
+    )
+    min_class_count: int = option(1, "Score only the classes with this many samples at a site", ge=1)
+    fbeta: float = option(1.0, "Beta of the F-beta scores", gt=0)
+    precision: Literal["auto", "bf16", "fp32"] = option("auto", "auto is bf16 where the hardware has it")
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "auto is cuda where torch finds it")
+    executor: Literal["local", "slurm"] = option("local", "Where jobs run")
+    workers: int | None = option(
+        None, "Jobs at a time. Default: one a GPU, or what cores and memory allow", ge=1
+    )
+    threads: int | None = option(None, "Threads for each job. Default: its share of the cores", ge=1)
+    checkpoint_seconds: float = option(180, "Time between a run's checkpoints", ge=0)
+    strict: bool = option(False, "Stop if any slide cannot be tiled")
+    report: bool = option(True, "Write report.html")
+    out: Path = option(Path("dgpath-out"), "The study folder")
+    cache: Path | None = option(
+        None, "Folder for patches, features and weights. Default: DGPATH_CACHE or the user's"
+    )
+    store: Path | None = option(None, "The --out of an earlier `dgpath tile`, to reuse its patches")
+
+    def check_options(self) -> None:
+        if self.validation_share + self.test_share >= 1:
+            raise InputError("validation_share and test_share leave no patients to train on. Lower them.")
+
+
+PAPER: dict[str, Any] = {
+    **PAPER_TILING,
+    "backbone": "alexnet",
+    "weights": "pretrained",
+    "precision": "fp32",
+    "metric": "accuracy",
+    "validation_share": 0.45,
+    "test_share": 0.10,
+    "patches_per_cell": 70_000,
+    "aggregator": "mean",
+    "alexnet.grid": 6,
+    "train.steps": 1000,
+    "train.batch_size": 432,
+    "train.lr": 1e-5,
+    "train.weight_decay": 0,
+    "train.schedule": "constant",
+    "train.augment": [],
+    "masf.inner_lr": 1e-5,
+    "masf.clip_norm": 2,
+    "masf.beta1": 1,
+    "masf.beta2": 0.005,
+    "masf.metric_widths": [1024, 256],
+    "triplet.margin": 10,
+    "symmetric_kl.temperature": 2,
+}
