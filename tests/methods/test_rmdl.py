@@ -105,7 +105,7 @@ def test_the_majority_beats_one_sure_member_and_probability_breaks_ties():
 
 
 def test_a_diverging_loss_names_its_step():
-    with pytest.raises(FloatingPointError, match="at step 2"):
+    with pytest.raises(FloatingPointError, match="by step 20"):
         trained("features", lr=1e30)
 
 

@@ -12,6 +12,8 @@ from dgpath_plugins.algorithms import rmdl_members
 Range = tuple[int, int]
 Optimiser = Literal["adam", "rmsprop", "adagrad"]
 
+_STEPS_PER_READ = 20  # Reading a loss makes a GPU wait.
+
 
 class RMDL(Algorithm):
     """Random multimodel deep learning (Kowsari et al. 2018): a vote of MLPs, CNNs and RNNs of random shapes.
@@ -76,8 +78,9 @@ class RMDL(Algorithm):
                 optimizer.step()
                 optimizer.zero_grad()
                 losses.append(loss.detach())
-            if not (total := torch.stack(losses).sum()).isfinite():
-                raise FloatingPointError(f"the loss became {total} at step {step}; try a lower rmdl.train.lr")
+            is_read = step % _STEPS_PER_READ == 0 or step == self.task.steps
+            if is_read and not (total := torch.stack(losses).sum()).isfinite():
+                raise FloatingPointError(f"the loss became {total} by step {step}; try a lower rmdl.train.lr")
             data.progress(step / self.task.steps)
 
     def forward(self, inputs: Tensor) -> Output:
