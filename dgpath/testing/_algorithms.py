@@ -29,7 +29,8 @@ def learns_a_toy_task(subject: Subject) -> None:
     run = start(subject, toy_for(subject), _STEPS_TO_LEARN).train()
     run.require_learnt(
         "See that the loss holds the cross-entropy with the right sign, that no penalty drowns it, and that "
-        "your own `update` steps the optimiser. If it needs longer, set check_settings = {'train.steps': 300}."
+        "your own `update` steps the optimiser. If it needs longer, set "
+        "check_settings = {'train.steps': 300}."
     )
 
 

@@ -19,6 +19,7 @@ from dgpath.testing._options import has_sound_options
 from dgpath.testing._subject import CheckFailed, Subject, seed
 from dgpath.testing._toys import ToyBackbone, ToyPooling
 from dgpath.training.aggregator import BagPooling
+from dgpath.training.options import TrainOptions
 from dgpath.training.runtime import Runtime
 
 CHECKS: dict[str, tuple[Callable[[Subject], None], ...]] = {
@@ -95,8 +96,9 @@ def checks_for(plugin: type[Plugin] | str, settings: Mapping[str, Any] | None = 
             raise InputError(f"Give a plugin's class or its name, not an object of {type(cls).__name__}.")
         subject = Subject(cls, settings or {})
         with registry().including(cls):
-            if settings:
-                subject.make()  # A wrong setting is the caller's mistake, and fails no check.
+            if settings:  # A wrong setting is the caller's mistake, and fails no check.
+                subject.make()
+                TrainOptions(**subject.training())
         functions = CHECKS["pooling" if issubclass(cls, BagPooling) else cls.kind]
         checks += [Check(subject, function) for function in (has_sound_options, *functions)]
     return checks

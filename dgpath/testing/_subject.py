@@ -37,6 +37,11 @@ class Subject:
         own = {f"{self.cls.kind}:{self.cls.name}": self.cls.check_settings}
         return Settings(tables, for_toy or {}, own, self._given, sections=SECTIONS)
 
+    def training(self, **for_toy: Any) -> dict[str, Any]:
+        """The options under `train`, with the algorithm's own on top."""
+        settings = self.settings({"train": for_toy})
+        return settings.section("train") | settings.of_plugin("algorithm", self.cls.name).get("train", {})
+
     def make(self) -> Any:
         return self.settings().build(self.cls)
 

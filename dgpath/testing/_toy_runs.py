@@ -32,7 +32,9 @@ class Run:
     def require_learnt(self, advice: str) -> None:
         assert self.fit and self.fit.validation
         score = self.fit.validation.score
-        require(score >= _LEARNT, f"It scores {score:.0%} on three easy classes, below {_LEARNT:.0%}. {advice}")
+        require(
+            score >= _LEARNT, f"It scores {score:.0%} on three easy classes, below {_LEARNT:.0%}. {advice}"
+        )
 
     @torch.no_grad()
     def logits(self, model: Model | None = None) -> torch.Tensor:
@@ -75,8 +77,7 @@ def toy_for(subject: Subject, inputs: str | None = None, sites: int | None = Non
 def start(subject: Subject, toy: Toy, steps: int = 18, *, erm: bool = False, **forced: Any) -> Run:
     """A fresh model of the subject, or of ERM with the subject's transforms and training options."""
     for_toy = {"steps": steps, "lr": 0.01, "batch_size": 36, "width": 32, "evaluations": 2, "compile": False}
-    settings, cls = subject.settings({"train": for_toy}), subject.cls
-    train = settings.section("train") | settings.of_plugin("algorithm", cls.name).get("train", {}) | forced
+    settings, cls, train = subject.settings(), subject.cls, subject.training(**for_toy) | forced
     is_pixels, is_bags = toy[0].ndim == 4, toy[0].ndim == 3
     return Run(
         *prepare(
