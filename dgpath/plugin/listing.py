@@ -13,6 +13,7 @@ from dgpath.plugin.registry import registry
 
 LISTING_FORMAT = 1
 SECTIONS = {
+    "study": "dgpath.bench.options:StudyOptions",
     "train": "dgpath.training.options:TrainOptions",
     "tile": "dgpath.slides.options:TileOptions",
     "table": "dgpath.data.table_options:TableOptions",
