@@ -382,6 +382,17 @@ def test_the_hub_name_the_timm_name_and_resnet18_give_the_same_weights(tmp_path,
         torch.testing.assert_close(loaded(rebuilt, "pretrained", tmp_path)(images(32)), expected)
 
 
+def test_a_hub_name_takes_constructor_arguments(tmp_path):
+    name = "hf-hub:timm/resnet18.a1_in1k"
+    try:
+        backbone = Timm(model=name, arguments={"act_layer": "torch.nn.ELU"})
+    except InputError as error:
+        pytest.skip(f"needs timm/resnet18.a1_in1k from the Hugging Face Hub: {error}")
+    reference = timm.create_model(name, pretrained=True, num_classes=0, act_layer=nn.ELU).eval()
+    features = loaded(backbone, "pretrained", tmp_path)(images(32))
+    torch.testing.assert_close(features, reference(images(32)), atol=1e-4, rtol=1e-3)
+
+
 def test_second_order_masf_runs_on_a_transformer():
     backbone = Timm(model="vit_tiny_patch16_224", arguments=TINY_VIT)
     masf = {"name": "masf", "metric_widths": [8], "inner_lr": 0.5}

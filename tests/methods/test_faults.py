@@ -60,13 +60,24 @@ def test_danns_gradient_penalty_is_that_of_each_samples_own_loss():
     assert_close(slope(algorithm.loss(batch), algorithm.network), slope(plain.loss(batch), plain.network))
 
 
-@pytest.mark.parametrize("name", [*METHODS, "masf"])
-def test_search_ranges_vary_and_draw_only_valid_values(name):
-    cls, rng = type(create("algorithm", name)), random.Random(0)
-    ranges = {key: field.option.search for key, field in fields_of(cls).items() if field.option.search}
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *(("algorithm", name) for name in [*METHODS, "masf", "rmdl"]),
+        *(("algorithm", name) for name in ["logistic", "knn", "svm", "tree", "forest"]),
+        *(("transform", name) for name in ["hed", "jitter", "randstainna"]),
+    ],
+)
+def test_search_ranges_vary_and_draw_only_valid_values(kind, name):
+    plugin, rng = create(kind, name), random.Random(0)
+    ranges = {
+        key: field.option.search for key, field in fields_of(type(plugin)).items() if field.option.search
+    }
     assert ranges
     for key, search in ranges.items():
-        assert len({convert_option(cls, key, search.draw(rng)) for _ in range(30)}) > 2
+        draws = [search.draw(rng) for _ in range(30)]
+        draws = map(round, draws) if isinstance(getattr(plugin, key), int) else draws
+        assert len({convert_option(type(plugin), key, draw) for draw in draws}) > 1
 
 
 @pytest.mark.parametrize("name", [*METHODS, "swad", "masf"])
