@@ -9,12 +9,15 @@ from torch import Tensor, nn
 from dgpath.seeding import derive_seed
 from dgpath.training.backbone import Backbone
 from dgpath.training.network import autocast
+from dgpath.training.winograd import use_winograd
 
 
 def build_backbone(backbone: Backbone, input_size: int, weights: Path | None) -> nn.Module:
     module = backbone.build(input_size)
     if weights:
         backbone.load_state(module, safetensors.torch.load_file(weights))
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":  # Where it is measured to pay.
+        use_winograd(module)
     return module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
