@@ -1,4 +1,3 @@
-from .bench.prediction import predict as predict
 from .bench.study import StudyResult as StudyResult
 from .bench.study import run_study as run_study
 from .data.cohort import Cohort as Cohort
@@ -15,6 +14,7 @@ from .plugin.options import LogUniform as LogUniform
 from .plugin.options import Uniform as Uniform
 from .plugin.options import option as option
 from .plugin.options import part as part
+from .prediction.run import predict as predict
 from .report.page import write_report as write_report
 from .slides.jobs import TiledSlide as TiledSlide
 from .slides.reader import Slide as Slide

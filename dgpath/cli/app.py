@@ -2,34 +2,21 @@
 
 import io
 import sys
-from importlib import import_module
 from typing import Annotated
 
 import typer
 from rich.text import Text
 
 import dgpath
+from dgpath.cli import bench, check_plugin, fetch, inspect, new_plugin, plugins, predict, report, tile
 from dgpath.console import make_console
 from dgpath.errors import InputError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-for _name in (
-    "bench",
-    "tile",
-    "inspect",
-    "fetch",
-    "report",
-    "predict",
-    "plugins",
-    "new_plugin",
-    "check_plugin",
-):
-    try:
-        app.command(_name.replace("_", "-"))(import_module(f"dgpath.cli.{_name}").command)
-    except ModuleNotFoundError:
-        pass
+for _command in (bench, tile, inspect, fetch, report, predict, plugins, new_plugin, check_plugin):
+    app.command(_command.__name__.rpartition(".")[2].replace("_", "-"))(_command.command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -49,9 +36,8 @@ def _root(
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # A terminal that lacks µ or ü must not end a study.
+        # A terminal that lacks µ or ü must not end a study.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="dgpath")
     except InputError as error:

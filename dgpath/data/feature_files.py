@@ -30,7 +30,7 @@ class FeatureFiles:
 
     def __init__(self, paths: Sequence[str]) -> None:
         self.paths = [str(path) for path in paths]
-        shapes = [_read_shape(path) for path in self.paths]
+        shapes = [feature_shape(path) for path in self.paths]
         by_width = {width: path for path, (rows, width) in zip(self.paths, shapes, strict=True) if rows}
         if len(by_width) != 1:
             found = (
@@ -165,7 +165,7 @@ def _open_tensor(path: str) -> Any:
     return tensor.detach()
 
 
-def _read_shape(path: str) -> tuple[int, int]:
+def feature_shape(path: str) -> tuple[int, int]:
     with _reading(path):
         array = _open_array(path)
         if array.ndim not in (1, 2):
