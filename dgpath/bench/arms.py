@@ -44,13 +44,11 @@ class Arm:
 def resolve_arms(request: Request, default_lr: float, *, on_pixels: bool) -> list[Arm]:
     """Plain ERM, the arms asked for, and ERM under each set of transforms that they use."""
     named = request.settings().section("arms")
-    names = [
-        name.strip() for entry in request.options.algo for name in entry.split(",") if name.strip()
-    ] or list(named)
+    asked = [name.strip() for entry in request.options.algo for name in entry.split(",") if name.strip()]
+    names = [name if name in named else "+".join(_words(name)) for name in asked] or list(named)
     if not names:
-        raise InputError(
-            f"Name the methods to compare with --algo. Choose from: {', '.join(registry().names('algorithm'))}."
-        )
+        choices = ", ".join(registry().names("algorithm"))
+        raise InputError(f"Name the methods to compare with --algo. Choose from: {choices}.")
     if BASELINE in named:
         raise InputError("The arm 'erm' is the plain baseline. Give your arm another name.")
     arms = {
@@ -60,29 +58,33 @@ def resolve_arms(request: Request, default_lr: float, *, on_pixels: bool) -> lis
     plain = arms[BASELINE]
     for name, arm in list(arms.items())[1:]:
         baselines = [BASELINE]
-        fair = replace(plain.recipe, transforms=arm.recipe.transforms)
+        fair = _with_transforms(plain.recipe, arm.recipe)
         if fair not in (plain.recipe, arm.recipe):
             twin = next((other for other in arms.values() if other.recipe == fair), None)
-            twin = twin or _erm_under(arm, plain, taken=arms)
+            twin = twin or _erm_under(arm, plain, fair, taken=arms)
             arms.setdefault(twin.name, twin)
             baselines.append(twin.name)
         arms[name] = replace(arm, baselines=tuple(baselines))
     return list(arms.values())
 
 
-def _erm_under(arm: Arm, plain: Arm, taken: Mapping[str, Arm]) -> Arm:
+def _with_transforms(recipe: Recipe, other: Recipe) -> Recipe:
+    """``recipe`` with its images treated as ``other``'s are."""
+    train = recipe.train
+    if other.augment != recipe.augment:
+        train = train | {"augment": other.train["augment"]}
+    return replace(recipe, transforms=other.transforms, augment=other.augment, train=train)
+
+
+def _erm_under(arm: Arm, plain: Arm, recipe: Recipe, taken: Mapping[str, Arm]) -> Arm:
     name = "+".join([BASELINE, *(spec["name"] for spec in arm.recipe.transforms)])
     ranges = plain.ranges | {path: span for path, span in arm.ranges.items() if path[0] == "transforms"}
-    recipe = replace(plain.recipe, transforms=arm.recipe.transforms)
     return Arm(f"{name} (as {arm.name})" if name in taken else name, recipe, ranges, (BASELINE,))
 
 
 def _resolve(request: Request, name: str, named: Tree, default_lr: float, on_pixels: bool) -> Arm:
-    formula, own = _definition(name, named)
-    algorithm_name, *extras = (
-        word.strip().lower() if word.strip() not in _known() else word.strip() for word in formula.split("+")
-    )
-    algorithm_name = algorithm_name.removeprefix("algorithm:")
+    formula, own = definition(name, named)
+    algorithm_name, *extras = _words(formula)
     if algorithm_name not in registry().names("algorithm") and named and name not in named:
         raise unknown_name("algorithm or arm", algorithm_name, [*registry().names("algorithm"), *named])
     cls = registry().get("algorithm", algorithm_name)
@@ -99,7 +101,7 @@ def _resolve(request: Request, name: str, named: Tree, default_lr: float, on_pix
         raise InputError(
             f"{cls.name} does not train step by step, so it cannot take +{_AVERAGING}. Remove it."
         )
-    own_names = [each.removeprefix("transform:") for each in (*cls.transforms, *extras) if each != _AVERAGING]
+    own_names = [each for each in (*cls.transforms, *extras) if each != _AVERAGING]
     transforms = [settings.create("transform", each) for each in dict.fromkeys(own_names)]
     augment = [
         settings.create("transform", each) for each in train.augment if on_pixels and each not in own_names
@@ -117,11 +119,16 @@ def _resolve(request: Request, name: str, named: Tree, default_lr: float, on_pix
     return Arm(name, Recipe(algorithm.spec, specs[0], specs[1], train.options), ranges)
 
 
-def _known() -> set[str]:
-    return {*registry().names("algorithm"), *registry().names("transform")}
+def _words(formula: str) -> list[str]:
+    """The names in ``algorithm+transform``, spelt as their plugins spell them."""
+    known = {*registry().names("algorithm"), *registry().names("transform")}
+    words = (
+        word.strip().removeprefix("algorithm:").removeprefix("transform:") for word in formula.split("+")
+    )
+    return [word if word in known else word.lower() for word in words]
 
 
-def _definition(name: str, named: Tree) -> tuple[str, Tree]:
+def definition(name: str, named: Tree) -> tuple[str, Tree]:
     """An arm's ``algorithm+transform`` formula, and the settings that are its alone."""
     if name not in named:
         return name, {}
@@ -136,7 +143,8 @@ def _definition(name: str, named: Tree) -> tuple[str, Tree]:
     if loose or shared:
         key = (loose or sorted(shared))[0]
         raise InputError(
-            f"The arm '{name}' cannot set '{key}'. An arm has `algo`, and paths such as train.lr or masf.beta1."
+            f"The arm '{name}' cannot set '{key}'. An arm has `algo`, and paths such as train.lr "
+            "or masf.beta1."
         )
     return formula, as_tree(own)
 

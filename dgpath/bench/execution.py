@@ -1,5 +1,7 @@
 """Run what a plan has left to do."""
 
+import shutil
+from collections.abc import Callable
 from typing import Any
 
 from rich.console import Console
@@ -40,23 +42,28 @@ def execute(plan: Plan, console: Console) -> list[dict[str, Any]]:
             Text.assemble(("Failed: ", "red"), f"{run.title}: {outcome.error} (see {log})"), soft_wrap=True
         )
 
-    shared = {"folder": plan.shared.progress_folder, "console": console}
-    if features := {job.path.stem: job for job in plan.missing_features()}:
-        executor = _executor(plan, len(features))
-        map_with_progress(
-            executor, cache_features, features, title="Features", on_outcome=after_features, **shared
-        )  # type: ignore[arg-type]
+    def run_all(
+        title: str, function: Callable[[Any], None], jobs: dict[str, Any], after: Callable[..., None]
+    ) -> None:
+        if jobs:
+            executor, folder = _executor(plan, len(jobs)), plan.shared.progress_folder
+            map_with_progress(
+                executor, function, jobs, title=title, folder=folder, console=console, on_outcome=after
+            )
+
+    features = {job.path.stem: job for job in plan.missing_features()}
+    run_all("Features", cache_features, features, after_features)
     runs = {}
-    for run in (run for run in plan.runs if not run.is_done):
+    for run in plan.runs:
         needs = (path for views in run.features.values() for path in views)
-        if broken := next((broken_features[path] for path in needs if path in broken_features), None):
+        if run.is_done:
+            # A command that was killed just as the run ended has left its checkpoint.
+            shutil.rmtree(run.folder / "work", ignore_errors=True)
+        elif broken := next((broken_features[path] for path in needs if path in broken_features), None):
             after_run(run, broken)
         else:
             runs[progress_name(run)] = run
-    if runs:
-        map_with_progress(
-            _executor(plan, len(runs)), execute_run, runs, title="Runs", on_outcome=after_run, **shared
-        )  # type: ignore[arg-type]
+    run_all("Runs", execute_run, runs, after_run)
     return failures
 
 

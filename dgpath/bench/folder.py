@@ -67,8 +67,12 @@ def _archive(out: Path, new: dict[str, Any]) -> Path | None:
     old = read_versioned_json(out / RESULTS_FILE, RESULTS_FORMAT)
     same_scoring = all(old["config"][key] == new["config"][key] for key in _SCORING)
     if same_scoring and _folders(old) <= _folders(new):
-        (out / "report.html").unlink(missing_ok=True)  # It must not outlive the results that it shows.
-        return None
+        # A report must not outlive the results that it shows.
+        is_current = _folders(old) == _folders(new) or not (out / "report.html").exists()
+        if new["config"]["report"]:
+            (out / "report.html").unlink(missing_ok=True)
+        if new["config"]["report"] or is_current:
+            return None
     archive = out / "history" / digest(old)
     archive.mkdir(parents=True, exist_ok=True)
     for name in _PUBLISHED:

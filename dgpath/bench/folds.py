@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from dgpath.bench.options import StudyOptions
+from dgpath.bench.options import PAPER, StudyOptions
 from dgpath.bench.prepared import Prepared
 from dgpath.data.patch_files import common_size
 from dgpath.data.splits import DROPPED, HOLDOUT, TRAIN, VALIDATION, groups_of, split_fold
@@ -69,7 +69,7 @@ def make_fold(
         geometry = make_geometry(size, options, backbone)
     mpps = items["mpp"][is_source].dropna()
     groups = groups_of(items)
-    splits = pd.DataFrame({"site": items["site"], "group": groups, "split": sides})
+    splits = pd.DataFrame({"site": items["site"], "group": groups, "split": sides.copy()})
     splits.loc[is_source & (groups == ""), "split"] = "by patch"
     return Fold(
         holdout,
@@ -87,13 +87,17 @@ def make_fold(
 def make_geometry(patch_size: int, options: StudyOptions, backbone: Backbone) -> Geometry:
     if options.crop and options.crop > patch_size:
         raise InputError(f"--crop {options.crop} is larger than the patches ({patch_size} px). Lower it.")
+    is_papers = options.preset == "paper" and backbone.name == PAPER["backbone"]
     size = options.input_size or backbone.fixed_size or options.crop or patch_size
+    if is_papers and not options.input_size:
+        size = PAPER["tile.size"]
     if backbone.fixed_size not in (None, size):
         raise InputError(
             f"This backbone takes only {backbone.fixed_size} px, not {size}. Leave out --input-size."
         )
     if size < backbone.min_size:
         raise InputError(
-            f"{backbone.name} needs at least {backbone.min_size} px, not {size}. Pass --input-size {backbone.min_size}."
+            f"{backbone.name} needs at least {backbone.min_size} px, not {size}. "
+            f"Pass --input-size {backbone.min_size}."
         )
     return Geometry(patch_size, options.crop, size)

@@ -32,10 +32,11 @@ def describe_plan(console: Console, plan: Plan) -> None:
     inputs = f" of {card.geometry.input_size} px" if card.geometry else ""
     inputs += f" at {card.effective_mpp:.3g} µm/px" if card.effective_mpp else ""
     precision = options.precision if options.executor == "slurm" else plan.shared.runtime.precision
+    arms = ", ".join(arm.name for arm in plan.setup.arms)
     console.print(
-        f"Runs: {len(plan.runs)}{f' ({done} finished already)' * bool(done)} for "
-        f"{', '.join(arm.name for arm in plan.setup.arms)}, with {counted(len(plan.holdouts), 'held-out site')} and "
-        f"{counted(options.seeds, 'seed')}. Each takes {counted(card.train['steps'], 'step')} of {batch} samples"
-        f"{inputs}, on {plan.setup.device} in {precision}.",
+        f"Runs: {len(plan.runs)}{f' ({done} finished already)' * bool(done)} for {arms}, with "
+        f"{counted(len(plan.holdouts), 'held-out site')} and {counted(options.seeds, 'seed')}. "
+        f"Each takes {counted(card.train['steps'], 'step')} of {batch} samples{inputs}, "
+        f"on {plan.setup.device} in {precision}.",
         soft_wrap=True,
     )

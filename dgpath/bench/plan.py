@@ -80,8 +80,8 @@ def _check(fold: Fold, setup: Setup) -> list[str]:
     options = setup.options
     if len(fold.classes) < 2:
         raise InputError(
-            f"{fold.title}, the source sites have fewer than two classes. Check the labels and patient ids, or "
-            "hold out other sites with --holdout."
+            f"{fold.title}, the source sites have fewer than two classes. Check the labels and patient ids, "
+            "or hold out other sites with --holdout."
         )
     for arm in setup.arms:
         check_sites(arm, len(fold.sites), options, fold.title)
@@ -92,6 +92,8 @@ def _check(fold: Fold, setup: Setup) -> list[str]:
             f"{fold.title}, there are too few patients to validate on, so --search cannot choose. Use "
             "--select leave-one-site-out."
         )
+    if options.select == "last-step":
+        return []
     return [f"{fold.title}, there are too few patients to validate on, so runs keep their last step."]
 
 

@@ -25,9 +25,8 @@ def predict_rows(model: Model, reader: Reader, items: pd.DataFrame) -> pd.DataFr
     starts, counts = items["start"].to_numpy(), items["count"].to_numpy()
     positions = expand(starts, counts)
     rows = items.iloc[np.repeat(np.arange(len(items)), counts)][ROW_COLUMNS]
-    if (
-        rows["id"] == rows["slide"]
-    ).all():  # Patches of a slide have no path, so they go by their number in it.
+    # Patches of a slide have no path, so they go by their number in it.
+    if (rows["id"] == rows["slide"]).all():
         rows["id"] = [
             f"{slide}#{number}"
             for slide, number in zip(rows["id"], positions - np.repeat(starts, counts), strict=True)

@@ -31,7 +31,7 @@ _TEXT = ("id", "path", "site", "label", "patient", "slide", "split")
 
 @dataclass(frozen=True)
 class Prepared:
-    """``items`` are a cohort's rows with ``count`` samples each, sorted so that sites and slides lie together.
+    """``items`` are a cohort's rows with ``count`` samples each, sorted by site and then by slide.
 
     A slide's ``path`` is its patch store.
     """
@@ -127,8 +127,8 @@ def _tiling_warnings(slides: Sequence[TiledSlide], strict: bool) -> list[str]:
     if (strict and failed) or not any(slide.patches for slide in slides):
         first = (failed or slides)[0]
         raise InputError(
-            f"{sum(not slide.patches for slide in slides):,} of {counted(len(slides), 'slide')} gave no patches. "
-            f"{first.id}: {first.reason}"
+            f"{sum(not slide.patches for slide in slides):,} of {counted(len(slides), 'slide')} gave no "
+            f"patches. {first.id}: {first.reason}"
         )
     ids_by_note = defaultdict(list)
     for slide in slides:

@@ -25,7 +25,7 @@ def worker_count(setup: Setup, jobs: int) -> int:
 
 
 def threads_per_job(setup: Setup, workers: int) -> int | None:
-    """It follows from the whole plan, not from what is left of it: a CPU's sums depend on the thread count."""
+    """From the whole plan, not from what is left of it: a CPU's sums depend on the thread count."""
     if setup.options.threads or setup.options.executor == "slurm":
         return setup.options.threads
     return max(1, available_cores() // workers)

@@ -145,8 +145,6 @@ def _sample_patches(plan: Plan) -> dict[str, np.ndarray] | None:
     rows = pd.concat(sites.even_sample(cell, _SAMPLES_PER_CELL, "report") for _, cell in cells)
     try:
         pixels = sites.views[0].read(rows["start"].to_numpy())
-    except (
-        dgpath.InputError
-    ):  # An unreadable patch has failed its runs already; the others keep their results.
-        return None
+    except dgpath.InputError:
+        return None  # An unreadable patch has failed its runs already; the others keep their results.
     return {"pixels": pixels, "site": rows["site"].to_numpy(str), "label": rows["label"].to_numpy(str)}

@@ -91,9 +91,9 @@ def check_sites(arm: Arm, available: int, options: StudyOptions, situation: str)
     spare = options.select == "leave-one-site-out"
     if available < needed + spare:
         raise InputError(
-            f"{situation}, {arm.name} has {available} source site{'s' * (available != 1)} to train on but needs "
-            f"{needed + spare}{' under --select leave-one-site-out' * spare}. Add a site, or choose another "
-            f"{'rule' if available >= needed else 'method'}."
+            f"{situation}, {arm.name} has {available} source site{'s' * (available != 1)} to train on but "
+            f"needs {needed + spare}{' under --select leave-one-site-out' * spare}. Add a site, or choose "
+            f"another {'rule' if available >= needed else 'method'}."
         )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from pandas.api.types import is_list_like
 from rich.console import Console
 
 from dgpath.bench.config import Request
@@ -18,6 +19,7 @@ from dgpath.bench.prepared import prepare
 from dgpath.bench.resources import executor_for
 from dgpath.bench.results import collect
 from dgpath.bench.setup import set_up
+from dgpath.bench.unused import unused_settings
 from dgpath.console import make_console, warn
 from dgpath.data.inspection import inspect_cohort
 from dgpath.errors import InputError
@@ -36,7 +38,7 @@ class StudyResult:
 
     @property
     def comparisons(self) -> list[dict[str, Any]]:
-        """Each arm against its baselines: ``algo``, ``baseline``, ``delta``, ``low``, ``high``, ``verdict``."""
+        """Each arm against ERM: ``algo``, ``baseline``, ``delta``, ``low``, ``high``, ``verdict``."""
         return self.results["comparisons"]
 
     @property
@@ -56,15 +58,15 @@ def run_study(
     *,
     settings: Mapping[str, Any] | None = None,
     config: str | Path | None = None,
-    plugins: Sequence[str | Path | type] = (),
+    plugins: str | Path | type | Sequence[str | Path | type] = (),
     quiet: bool = False,
     **flags: Any,
 ) -> StudyResult:
     """Hold out each site in turn and compare ``algo`` with ERM, as ``dgpath bench`` does.
 
-    ``data`` is a path, a dataset's name, a DataFrame or a `Cohort`. ``algo``, ``backbone`` and ``plugins`` take
-    classes too. ``settings`` holds what ``--set`` would, ``config`` is a study file, and the other keywords are the
-    command's flags, such as ``out``, ``seeds``, ``steps``, ``holdout`` and ``frozen``.
+    ``data`` is a path, a dataset's name, a DataFrame or a `Cohort`. ``algo``, ``backbone`` and ``plugins``
+    take classes too. ``settings`` holds what ``--set`` would, ``config`` is a study file, and the other
+    keywords are the command's flags, such as ``out``, ``seeds``, ``steps``, ``holdout`` and ``frozen``.
 
     Wrong input raises `InputError`. A failed run raises nothing: see ``failures``.
     """
@@ -76,18 +78,19 @@ def run_study(
 
     if "dry_run" in flags:
         raise InputError("Dry runs are for the command line: use `dgpath bench --dry-run`.")
+    plugins = [plugins] if isinstance(plugins, str | Path | type) else plugins
     for plugin in plugins:
         name_of(plugin)
     is_named = isinstance(data, str | Path)
     given = {
-        "data": str(data) if is_named else None,
+        "data": str(data) if is_named else None if data is None else f"<a {type(data).__name__} in Python>",
         "algo": algo and [name_of(each) for each in ([algo] if isinstance(algo, str | type) else algo)],
         "backbone": name_of(backbone),
         "plugins": [str(each) for each in plugins if not isinstance(each, type)] or None,
         **{key: str(value) if isinstance(value, Path) else name_of(value) for key, value in flags.items()},
     }
-    if isinstance(given.get("holdout"), str):
-        given["holdout"] = [given["holdout"]]
+    if (sites := given.get("holdout")) is not None:
+        given["holdout"] = [str(site) for site in (sites if is_list_like(sites) else [sites])]
     given = {key: value for key, value in given.items() if value is not None}
     request = Request.of(Path(config) if config else None, settings or {}, given)
     return conduct(request, make_console(quiet=quiet), request.command, None if is_named else data)
@@ -98,7 +101,7 @@ def conduct(request: Request, console: Console, command: str, data: Any = None) 
     options = setup.options
     out = claim(options.out)
     describe_setup(console, setup)
-    warnings = list(inspect_cohort(setup.cohort).warnings)
+    warnings = [*unused_settings(request, setup), *inspect_cohort(setup.cohort).warnings]
     for message in warnings:
         warn(console, message)
 

@@ -21,7 +21,7 @@ def balanced_size(wanted: int, num_sites: int, num_classes: int) -> int:
 
 
 class BalancedSampler:
-    """Walks through each site and class in shuffled epochs. A site that lacks a class fills up with its others."""
+    """Walks through each site and class in shuffled epochs. A site that lacks a class draws its others."""
 
     def __init__(self, units: Units, batch_size: int, num_classes: int, seed: int) -> None:
         self._seed = seed
@@ -54,7 +54,7 @@ class BalancedSampler:
 def read_units(
     units: Units, rng: np.random.Generator, bag_size: int | None, *, augmented: bool
 ) -> np.ndarray:
-    """One random sample of each unit; or, as (N, bag, D) with rows of zeros for padding, a random bag of each."""
+    """One random sample of each unit; or a random bag of each, as (N, bag, D) padded with zeros."""
     if bag_size is None:
         return _read_views(units, units.starts + rng.integers(units.counts), rng, augmented)
     sizes = np.minimum(units.counts, bag_size)

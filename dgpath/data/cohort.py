@@ -19,7 +19,7 @@ class Cohort:
     - ``id``: unique; a slide's id, or a patch's path as the user gave it
     - ``path``: absolute
     - ``site``, ``label``: never empty, except in data to predict on
-    - ``patient``, ``slide``: a slide's id is unique across sites, and is the ``id`` of a slide or feature file
+    - ``patient``, ``slide``: a slide's id is unique across sites, and is a slide or feature file's ``id``
     - ``mpp``: µm per pixel, where the user stated it
 
     An optional ``split`` column (``train``, ``validation`` or ``test``) replaces the random split.

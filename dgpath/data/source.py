@@ -17,4 +17,4 @@ class Source(Protocol):
         """The number of samples in each item."""
 
     def read(self, items: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """Sample ``offsets[i]`` of item ``items[i]``: uint8 (N, H, W, 3) pixels or float32 (N, D) features."""
+        """Sample ``offsets[i]`` of ``items[i]``: uint8 (N, H, W, 3) pixels or float32 (N, D) features."""

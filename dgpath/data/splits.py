@@ -30,7 +30,7 @@ def split_fold(
         sides[is_source] = items["split"].to_numpy()[is_source]
     else:
         sources = items.loc[is_source, ["site", "label"]].assign(
-            group=groups.where(groups != "", items["id"])
+            group=groups.where(groups != "", items["id"])[is_source]
         )
         sides[is_source] = _split_sources(sources, seed, shares)
     return sides
@@ -40,10 +40,10 @@ def _split_sources(rows: pd.DataFrame, seed: int, shares: tuple[float, float]) -
     codes, names = pd.factorize(rows["group"], sort=True)
     rows = rows.assign(group=codes, label=rows["label"].str.casefold())
     # A patient with several labels or sites is filed under the first site, and the class rarest there.
-    rows["frequency"] = rows.groupby(["site", "label"])["group"].transform("size")
+    rows["frequency"] = rows.groupby(["site", "label"], observed=True)["group"].transform("size")
     homes = rows.sort_values(["group", "site", "frequency", "label"]).drop_duplicates("group")
     side_of_group = np.full(len(names), TRAIN, dtype=object)
-    for (site, label), stratum in homes.groupby(["site", "label"]):
+    for (site, label), stratum in homes.groupby(["site", "label"], observed=True):
         shuffled = stream(seed, "split", site, label).permutation(stratum["group"].to_numpy())
         validation, test = _sizes(len(shuffled), shares)
         side_of_group[shuffled[:validation]] = VALIDATION
