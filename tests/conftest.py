@@ -36,3 +36,11 @@ def cli(monkeypatch, capsys):
         return subprocess.CompletedProcess(arguments, stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def plugins_last_one_test():
+    from dgpath.plugin.registry import registry
+
+    with registry().including():
+        yield

@@ -1,0 +1,92 @@
+"""Files that release 1 of each format wrote, from synthetic data. Never write v1/ again: add a v2/."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import dgpath
+from dgpath.bench.prepared import load_prepared
+from dgpath.bench.sites import CachedFeatures
+from dgpath.evaluation.scoring import TEXT_COLUMNS, score_study
+from dgpath.plugin.registry import registry
+from dgpath.report.page import read_results
+from dgpath.spreadsheet import read_csv
+from dgpath.training.checkpoint import Checkpoint
+from method_steps import attached
+from tiny_studies import TINY_PLUGIN, quick_flags, write_features
+
+
+@pytest.fixture
+def v1(tmp_path):
+    registry().add(TINY_PLUGIN)
+    return shutil.copytree(Path(__file__).with_name("v1"), tmp_path / "v1")
+
+
+@pytest.fixture
+def north(v1):
+    """The held-out patches, one a slide, in the order of predictions.csv."""
+    with np.load(v1 / "study" / "samples.npz") as samples:
+        return samples["pixels"][samples["site"] == "north"]
+
+
+@pytest.mark.parametrize(("encoding", "tolerance"), [("jpeg", 2), ("zstd", 0)])
+def test_a_patch_store_opens(encoding, tolerance, v1):
+    store = dgpath.PatchStore(v1 / f"{encoding}.patches")
+    assert (len(store), store.patch_size, store.patch_size_level0, store.mpp) == (6, 16, 16, 0.5)
+    assert store.coords.tolist() == [[x, y] for y in (0, 16) for x in (0, 16, 32)]
+    for index, patch in enumerate(store.read(range(6))):
+        assert np.abs(patch - np.array([200, 60 + 20 * index, 180])).max() <= tolerance
+
+
+def test_a_study_folder_opens_whole(v1, north, cli):
+    folder = v1 / "study"
+    results = read_results(folder)
+    held_out, source = (read_csv(folder / f"{name}predictions.csv", TEXT_COLUMNS) for name in ("", "source_"))
+    assert len(load_prepared(folder / results["cohort"]["items"], "patches").items) == 18
+    assert [run["algo"] for run in results["runs"]] == ["erm", "masf"]
+    for run, again in zip(results["runs"], score_study(results, held_out, source)["runs"], strict=True):
+        assert again["metrics"]["confusion"] == run["metrics"]["confusion"]
+        expected = held_out.loc[held_out["algo"] == run["algo"], ["p_normal", "p_tumor"]]
+        np.testing.assert_allclose(
+            dgpath.load_model(folder / run["folder"]).predict(north), expected, atol=1e-4
+        )
+    assert cli("report", folder).returncode == 0
+    assert "masf" in (folder / "report.html").read_text(encoding="utf-8")
+    assert (folder / "figures" / "features-north.svg").exists()
+
+
+def test_a_frozen_model_opens_and_takes_its_cached_features(v1, north):
+    model, expected = dgpath.load_model(v1 / "model"), np.loadtxt(v1 / "model-on-north.csv", delimiter=",")
+    assert (model.classes, model.patch_size) == (["normal", "tumor"], 16)
+    np.testing.assert_allclose(model.predict(north), expected, atol=1e-3)
+    features = CachedFeatures(list(v1.glob("features/v1/*.npy"))).read(np.arange(len(north)))
+    np.testing.assert_allclose(model.predict(features), expected, atol=1e-3)
+
+
+def make_newer(path):
+    path.write_text(json.dumps(json.loads(path.read_text(encoding="utf-8")) | {"format": 9}))
+    return path.read_bytes()
+
+
+def test_newer_stores_models_and_checkpoints_are_refused(v1):
+    store = v1 / "zstd.patches"
+    store.write_bytes(store.read_bytes().replace(b'"format": 1', b'"format": 9'))
+    make_newer(v1 / "model" / "model.json")
+    for open_, path in ((dgpath.PatchStore, store), (dgpath.load_model, v1 / "model")):
+        with pytest.raises(dgpath.InputError, match=r"format 9, from a newer dgpath\. Upgrade"):
+            open_(path)
+    torch.save({"format": 9}, v1 / "checkpoint.pt")
+    with pytest.raises(Exception, match="newer dgpath"):
+        Checkpoint(v1 / "checkpoint.pt", 0).restore(attached("erm"), None, {})
+
+
+def test_a_newer_study_folder_is_refused_and_left_as_it_is(v1, cli):
+    folder, bench = v1 / "study", quick_flags(write_features(v1 / "data"), v1 / "study")
+    content, runs = make_newer(folder / "results.json"), set(folder.rglob("run.json"))
+    for done in (cli("report", folder), cli(*bench, "--algo", "erm")):
+        assert done.returncode == 2 and "format 9, from a newer dgpath. Upgrade" in done.stderr
+    assert (folder / "results.json").read_bytes() == content and set(folder.rglob("run.json")) == runs

@@ -1,0 +1,138 @@
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from dgpath.data.batches import BalancedSampler, balanced_size, prefetch, read_units
+from dgpath.data.samples import Units, share_evenly, starts_of
+from dgpath.data.splits import split_fold
+from dgpath.training.in_memory import ArrayReader
+
+SHARES = (0.15, 0.15)
+
+
+def messy_items(rng):
+    """Patients with several slides, labels and sites; slides with no patient; patches with neither."""
+    rows = []
+    for slide in range(rng.integers(6, 60)):
+        site, patient = "abc"[slide % 3], f"p{rng.integers(30)}" * (rng.random() < 0.8)
+        name = f"s{slide}" * (rng.random() < 0.9)
+        rows += [
+            (f"{slide}-{n}", site, rng.choice(list("xyz")), patient, name) for n in range(rng.integers(1, 4))
+        ]
+    return pd.DataFrame(rows, columns=["id", "site", "label", "patient", "slide"])
+
+
+def even_items(patients):
+    rows = [(f"{site}{label}{n}", site, label) for site in "abc" for label in "xy" for n in range(patients)]
+    return pd.DataFrame(rows, columns=["id", "site", "label"]).assign(patient=lambda t: t["id"], slide="")
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_no_patient_or_slide_is_on_two_sides(seed):
+    rng = np.random.default_rng(seed)
+    items = messy_items(rng)
+    items["side"] = sides = split_fold(items, "a", seed, SHARES)
+    assert ((sides == "holdout") == (items["site"] == "a")).all()
+    for column in ("patient", "slide"):
+        used = items[(items[column] != "") & (sides != "dropped")]
+        assert (used.groupby(column)["side"].nunique() == 1).all()
+    assert set(items["patient"][sides == "dropped"]) <= set(items["patient"][sides == "holdout"]) - {""}
+
+    shuffled = items.sample(frac=1, random_state=seed)
+    shuffled["label"] = shuffled["label"].mask(shuffled["site"] == "a", "other")
+    assert list(split_fold(shuffled, "a", seed, SHARES)) == list(shuffled["side"])
+
+
+@pytest.mark.parametrize(
+    ("patients", "shares", "expected"),
+    [(1, SHARES, (1, 0, 0)), (2, SHARES, (1, 1, 0)), (3, SHARES, (1, 1, 1)), (20, SHARES, (14, 3, 3)),
+     (20, (0.45, 0.1), (9, 9, 2)), (5, (0, 0), (5, 0, 0))],
+)  # fmt: skip
+def test_each_site_and_class_is_shared_out(patients, shares, expected):
+    items = even_items(patients)
+    items["side"] = split_fold(items, "a", 0, shares)
+    for _, cell in items[items["site"] != "a"].groupby(["site", "label"]):
+        assert tuple((cell["side"] == side).sum() for side in ("train", "validation", "test")) == expected
+
+
+def test_the_seed_changes_the_split_and_a_datasets_own_split_wins():
+    items = even_items(20)
+    assert list(split_fold(items, "a", 0, SHARES)) != list(split_fold(items, "a", 1, SHARES))
+    items["split"] = np.where(items["site"] == "b", "validation", "train")
+    sides = split_fold(items, "a", 0, SHARES)
+    assert set(zip(items["site"], sides, strict=True)) == {
+        ("a", "holdout"),
+        ("b", "validation"),
+        ("c", "train"),
+    }
+
+
+def units_of(labels, sites, counts=None, views=1):
+    """Sample p of view v is the row (p + 1, v)."""
+    counts = np.ones(len(labels), int) if counts is None else counts
+    readers = [
+        ArrayReader(np.array([(p + 1, v) for p in range(counts.sum())], np.float32)) for v in range(views)
+    ]
+    return Units(readers, starts_of(counts), counts, np.asarray(labels), np.asarray(sites))
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_batches_are_balanced_and_depend_on_the_step_alone(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(0, 12, (rng.integers(1, 5), rng.integers(2, 5)))
+    sizes[:, 0] += 1
+    cells = rng.permutation(np.repeat(np.arange(sizes.size), sizes.ravel()))
+    sites, labels = np.divmod(cells, sizes.shape[1])
+    wanted = rng.integers(2, 60)
+    sampler, resumed = (
+        BalancedSampler(units_of(labels, sites), wanted, sizes.shape[1], seed) for _ in range(2)
+    )
+    batches = [sampler.units_at(step) for step in range(12)]
+    per_site = balanced_size(wanted, *sizes.shape) // len(sizes)
+    assert abs(per_site * len(sizes) - wanted) <= sizes.size / 2 or wanted < sizes.size
+    for batch in batches:
+        assert list(sites[batch]) == list(np.repeat(range(len(sizes)), per_site))
+        drawn = np.bincount(cells[batch], minlength=sizes.size).reshape(sizes.shape)
+        for own, has in zip(drawn, sizes > 0, strict=True):
+            assert np.ptp(own[has]) <= (0 if has.all() else 1)
+    uses = np.bincount(np.concatenate(batches), minlength=len(cells))
+    assert all(np.ptp(uses[cells == cell]) <= 1 for cell in set(cells))
+    assert list(resumed.units_at(7)) == list(batches[7])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_even_shares_fill_the_total_within_the_capacities(seed):
+    rng = np.random.default_rng(seed)
+    capacities, total = rng.integers(0, 20, 6), rng.integers(1, 100)
+    shares = share_evenly(capacities, total, rng)
+    assert shares.sum() == min(total, capacities.sum()) and (shares <= capacities).all()
+    assert (shares[shares < capacities] >= shares.max() - 1).all()
+
+
+def test_an_even_sample_repeats_nothing_and_favours_no_large_slide():
+    sample = units_of([0, 0, 1], [0, 0, 0], np.array([100, 5, 50])).even_sample(20, np.random.default_rng(0))
+    assert len(set(sample.starts)) == 20
+    assert Counter(np.searchsorted([100, 105], sample.starts, "right")) == {0: 5, 1: 5, 2: 10}
+
+
+def test_views_and_bags_stay_with_their_units():
+    units, rng = units_of([0] * 30, [0] * 30, np.tile([2, 5], 15), views=3), np.random.default_rng(0)
+    rows = read_units(units, rng, None, augmented=True)
+    assert ((units.starts < rows[:, 0]) & (rows[:, 0] <= units.starts + units.counts)).all()
+    assert set(rows[:, 1]) == {0, 1, 2}
+    bags = read_units(units, rng, 4, augmented=False)
+    assert not bags[..., 1].any()
+    for bag, start, count in zip(bags[..., 0], units.starts, units.counts, strict=True):
+        assert (
+            len(set(bag) & set(range(start + 1, start + count + 1))) == np.count_nonzero(bag) == min(count, 4)
+        )
+
+
+@pytest.mark.parametrize("threads", [0, 1, 3])
+def test_prefetch_keeps_the_order_and_reads_only_a_little_ahead(threads):
+    jobs = iter(range(100))
+    results = prefetch(lambda job: -job, jobs, threads)
+    assert [next(results) for _ in range(10)] == [-job for job in range(10)]
+    assert next(jobs) < 20
