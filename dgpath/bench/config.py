@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -53,11 +54,17 @@ def read_study_file(path: Path) -> Tree:
     try:
         if path.stat().st_size > _MAX_STUDY_FILE:
             raise InputError(f"The study file {path} is over the limit of 1 MiB. Check the path.")
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        values = tomllib.loads(text)
     except OSError as error:
         raise InputError(f"Cannot read the study file {path} ({error.strerror}). Check the path.") from error
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"The study file {path} is not TOML in UTF-8 ({error}). Mend it.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"The study file {path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        number = re.search(r"at line (\d+)", str(error))
+        lines = text.split("\n")
+        line = f" The line reads {lines[int(number[1]) - 1][:100]!r}." if number else ""
+        raise InputError(f"The study file {path} is not TOML: {error}.{line} Mend it.") from error
     arms = values.get("arms", {})
     # A dot would make the name part of an option's path, and a comma parts the names in --algo.
     if not isinstance(arms, Mapping) or any(set(name) & {".", ","} for name in arms):
@@ -166,7 +173,7 @@ class Request:
         return shlex.join(words)
 
 
-def _leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         yield from (
             _leaves(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, value)]

@@ -7,6 +7,7 @@ import pandas as pd
 
 from dgpath.bench.options import PAPER, StudyOptions
 from dgpath.bench.prepared import Prepared
+from dgpath.data.cleaning import spelling_key
 from dgpath.data.patch_files import common_size
 from dgpath.data.splits import DROPPED, HOLDOUT, TRAIN, VALIDATION, groups_of, split_fold
 from dgpath.errors import InputError, unknown_name
@@ -39,10 +40,10 @@ def choose_holdouts(sites: list[str], wanted: list[str]) -> list[str]:
             f"The data has one site ({sites[0]}), so none can be held out. Add sites, or name the column "
             "that holds the hospital with --site-column."
         )
-    spellings = {site.casefold(): site for site in sites} | {site: site for site in sites}
+    spellings = {spelling_key(site): site for site in sites} | {site: site for site in sites}
     chosen = set()
     for name in wanted:
-        site = spellings.get(name) or spellings.get(name.strip().casefold())
+        site = spellings.get(name) or spellings.get(spelling_key(name))
         if site is None:
             raise unknown_name("site", name, sites)
         chosen.add(site)

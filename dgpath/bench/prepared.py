@@ -112,7 +112,7 @@ def _tile(items: pd.DataFrame, tiling: TileOptions, tiler: Tiler, per_cell: int 
     if per_cell is None or tiling.max_patches:
         return tiler(jobs, tiling)
     cell_sizes = items.groupby(["site", "label"])["id"].transform("size").to_numpy()
-    tiled = {}
+    tiled: dict[str, TiledSlide] = {}
     for size in np.unique(cell_sizes):
         options = TileOptions(**tiling.options | {"max_patches": math.ceil(per_cell / size)})
         tiled |= {

@@ -120,8 +120,9 @@ def test_slides_are_tiled_and_an_empty_one_is_left_out(tmp_path):
     assert list(read_text_table(tmp_path / "out" / "predictions.csv")["id"]) == ["ax", "ay"]
     assert results["cohort"]["mpp"] == results["runs"][0]["mpp"] == 0.75
     assert any(each.startswith("blank: Left out (empty)") for each in results["cohort"]["warnings"])
+    flags |= {"max_patches": None, "patches_per_cell": 5}
     study(manifest, "erm", tmp_path / "out", labels="patch", **flags)
-    assert list(read_text_table(tmp_path / "out" / "predictions.csv")["id"])[4:6] == ["ax#4", "ay#0"]
+    assert list(read_text_table(tmp_path / "out" / "predictions.csv")["id"])[2:4] == ["ax#2", "ay#0"]
 
 
 @pytest.fixture
@@ -170,6 +171,16 @@ def test_without_patients_or_slides_each_patch_stands_alone(changed):
     runs, table, warnings = changed(lambda t: t[["path", "label", "site"]], "erm")
     assert "Each patch is split alone" in warnings
     assert len(table) == 24 and runs[0]["source_metrics"]["samples"] == 8
+
+
+def test_a_datasets_own_split_may_keep_a_site_for_validation(patches, tmp_path):
+    cohort = dgpath.load_cohort(patches)
+    cohort.items["split"] = cohort.items["site"].map(
+        {"east": "validation", "north": "test", "south": "train"}
+    )
+    run = study(cohort, "erm+hed", tmp_path, frozen=True, settings={"train.views": 1}).results["runs"][-1]
+    assert run["validation"] is not None
+    assert dgpath.load_model(tmp_path / run["folder"])._card.sites == ["south"]
 
 
 def test_awkward_names_stay_text_and_inside_the_folder(tmp_path):

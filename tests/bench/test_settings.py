@@ -7,7 +7,7 @@ import pytest
 from dgpath import InputError
 from dgpath.bench.arms import resolve_arms
 from dgpath.bench.config import Request
-from dgpath.bench.folds import make_geometry
+from dgpath.bench.folds import choose_holdouts, make_geometry
 from dgpath.plugin.settings import parse_assignments
 from dgpath.slides.options import TileOptions
 from tiny_studies import assert_same_study, read_text_table, study
@@ -114,6 +114,10 @@ def test_a_study_files_paths_start_from_it_and_its_names_stay_names(study_file, 
     assert Request.of(study_file('data = "a.csv"')).options.data == str(tmp_path / "a.csv")
 
 
+def test_a_held_out_site_is_found_however_its_accents_and_case_are_typed():
+    assert choose_holdouts(["Bern", "Zu\u0308rich"], ["z\xfcrich "]) == ["Zu\u0308rich"]
+
+
 def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     options = Request.of(None, {"out": "~/study", "data": "./demo"}).options
@@ -131,6 +135,7 @@ def test_a_flag_overrules_the_files_resolution_and_mends_its_shares(study_file):
     [
         ("seed = 3", "Did you mean 'seeds'"),
         ("algo = masf", "is not TOML"),
+        ("seeds = 1\nsteps =\xa05", r"The line reads 'steps =\\xa05'"),
         ('[[arms]]\nalgo = "masf"', r"\[arms.NAME\]"),
         ('[arms."lr0.1"]\nalgo = "masf"', "no dot"),
         ('[arms.erm]\nalgo = "masf"', "plain baseline"),
