@@ -7,9 +7,9 @@ BIN = $(VENV)/bin
 demo: $(VENV)/.has-dgpath
 	$(BIN)/dgpath bench --algo masf --backbone alexnet
 
-# One thread each, or the two workers fight over the cores.
+# One thread each, or the two workers fight over the cores. Whole files, so that a file's fixtures are made once.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.has-dev-tools
 	$(BIN)/ruff check

@@ -30,7 +30,8 @@ MaxPatches = Annotated[int | None, Option(help="Most patches per slide.", rich_h
 Regions = Annotated[
     Path | None,
     Option(
-        help="QuPath GeoJSON to tile within: a file, or a folder of <slide>.geojson.", rich_help_panel=_TILING
+        help="QuPath GeoJSON to tile within: a file, or a folder of `<slide>.geojson`.",
+        rich_help_panel=_TILING,
     ),
 ]
 Strict = Annotated[bool, Option("--strict", help="Fail if any slide fails.", rich_help_panel=_TILING)]

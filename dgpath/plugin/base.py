@@ -21,7 +21,6 @@ class Field(NamedTuple):
     annotation: Any
 
 
-@functools.cache
 def fields_of(cls: type) -> dict[str, Field]:
     """The options of a class, its bases' included. A plain value in a subclass is a new default."""
     found: dict[str, Field] = {}
@@ -66,7 +65,7 @@ def _readings(value: Any) -> list[Any]:
     return [*readings, [piece.strip() for piece in value.split(",") if piece.strip()]]
 
 
-def convert_option(cls: type["Configurable"], name: str, value: Any) -> Any:
+def convert_option(cls: Any, name: str, value: Any) -> Any:
     """``value`` as the type that the option declares, within its bounds."""
     problems = []
     for reading in _readings(value):
@@ -113,11 +112,12 @@ class Configurable:
     @property
     def options(self) -> dict[str, Any]:
         """Every option as JSON values. ``type(self)(**self.options)`` builds an equal object."""
+        cls: type = type(self)
         values = {}
-        for key, (option, _) in fields_of(type(self)).items():
+        for key, (option, _) in fields_of(cls).items():
             value = getattr(self, key)
             values[key] = (
-                value.spec if option.is_part else _validator(type(self), key).dump_python(value, mode="json")
+                value.spec if option.is_part else _validator(cls, key).dump_python(value, mode="json")
             )
         return values
 

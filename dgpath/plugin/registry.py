@@ -53,12 +53,13 @@ class Registry:
     def add(self, extra: Path | type) -> None:
         """Add a plugin class, or every named plugin class that a Python file defines."""
         if isinstance(extra, type):
-            if not (hasattr(extra, "kind") and vars(extra).get("name")):
+            kind, name = getattr(extra, "kind", ""), vars(extra).get("name")
+            if not (kind and name):
                 raise InputError(f"{extra.__name__} must derive from a dgpath plugin class and set `name`.")
-            known = self.entries[extra.kind].get(extra.name)  # type: ignore[attr-defined]
-            if known and known.installed and self.get(extra.kind, extra.name) is extra:  # type: ignore[attr-defined]
+            known = self.entries[kind].get(name)
+            if known and known.installed and self.get(kind, name) is extra:
                 return
-            self._register(extra.kind, f"class {extra.__qualname__}", False, extra)  # type: ignore[attr-defined]
+            self._register(kind, f"class {extra.__qualname__}", False, extra)
         else:
             extra = extra.resolve()
             self._add_file(extra)
