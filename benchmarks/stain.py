@@ -74,7 +74,7 @@ def main() -> None:
             runs["torchstain", name] = partial(theirs(name, patches[0]), planar)
 
     print(f"{args.batch} patches of {patches.shape[1]} px, median of {args.rounds} rounds, ms a batch\n")
-    print("| Transform | Threads | dgpath | torchstain | Speed-up | Passed through | Others differ by, of 255 |")
+    print("| Transform | Threads | dgpath | torchstain | Speed-up | Passed through | Others differ by |")
     print("|---" * 7 + "|")
     for threads in args.threads:
         torch.set_num_threads(threads)

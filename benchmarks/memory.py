@@ -1,0 +1,35 @@
+"""Peak memory of this process, and of a command with its workers. Linux only."""
+
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def own_peak_megabytes(process: int | str = "self") -> float:
+    # Not ru_maxrss: that can be the parent's, from before exec.
+    return int(Path(f"/proc/{process}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
+def bench(*arguments: Any) -> Cost:
+    """Run `dgpath bench`. Its memory is the largest sum of the peaks of processes alive at once."""
+    command = [sys.executable, "-m", "dgpath", "bench", "--no-report", *map(str, arguments)]
+    start, peak = time.perf_counter(), 0.0
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        with suppress(psutil.Error, OSError, IndexError):  # A process may end while it is read.
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(own_peak_megabytes(each.pid) for each in family))
+        time.sleep(0.25)
+    if process.returncode:
+        sys.exit(f"This failed: {' '.join(command)}")
+    return Cost(time.perf_counter() - start, peak)
