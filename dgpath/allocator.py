@@ -10,7 +10,7 @@ _SETTINGS = {"MALLOC_TRIM_THRESHOLD_": (_M_TRIM_THRESHOLD, 2**31 - 1), "MALLOC_M
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands each large tensor back to the kernel, and the next step faults it in page by page."""
+    """glibc would hand each large tensor back to the kernel, for the next step to fault in page by page."""
     if platform.libc_ver()[0] != "glibc":
         return
     for variable, (parameter, value) in _SETTINGS.items():

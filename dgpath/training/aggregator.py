@@ -18,7 +18,7 @@ class Aggregator(Plugin):
 
 
 class BagPooling(Aggregator):
-    """An aggregator that is trained. It takes the feature extractor's place, and a sample is a slide's bag."""
+    """A trained aggregator. It takes the feature extractor's place, and a sample is a slide's bag."""
 
     bag_size: int = option(512, "Most patches of a slide in one training bag; scoring uses them all", ge=1)
 

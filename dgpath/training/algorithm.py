@@ -19,7 +19,7 @@ InputKind = Literal["pixels", "features", "bags"]
 
 @dataclass(frozen=True)
 class Task:
-    """What an algorithm knows before it sees data. ``input_shape`` is (3, H, W) or (D,); sites are source sites."""
+    """What is known before the data. ``input_shape`` is (3, H, W) or (D,); sites are source sites."""
 
     num_classes: int
     num_sites: int
@@ -33,8 +33,8 @@ class Task:
 class Algorithm(Plugin, nn.Module):
     """The source sites' data → a predictor. Most methods derive from `StepAlgorithm` instead.
 
-    A saved model is rebuilt by `build` and `load_state_dict`, so all that `fit` learns must be in parameters and
-    buffers. A buffer may change its shape in `fit`.
+    A saved model is rebuilt by `build` and `load_state_dict`, so all that `fit` learns must be in parameters
+    and buffers. A buffer may change its shape in `fit`.
     """
 
     kind = "algorithm"
@@ -67,9 +67,9 @@ class Algorithm(Plugin, nn.Module):
 class StepAlgorithm(Algorithm):
     """An algorithm that turns each batch into one update. Define `loss`, or `update` to own the step.
 
-    dgpath runs the loop, the schedule, validation and checkpoints. Parameters, buffers and optimisers that are
-    attributes are checkpointed; any other attribute that changes is lost on resume. Draw from the global generators
-    of torch, NumPy or `random`: they are seeded before every step.
+    dgpath runs the loop, the schedule, validation and checkpoints. Parameters, buffers and optimisers that
+    are attributes are checkpointed; any other attribute that changes is lost on resume. Draw from the global
+    generators of torch, NumPy or `random`: they are seeded before every step.
     """
 
     network: Network
@@ -94,7 +94,7 @@ class StepAlgorithm(Algorithm):
         return self.network(inputs)
 
     def make_optimizer(self, parameters: Iterable[Tensor], **settings: Any) -> torch.optim.Optimizer:
-        """Fused Adam with the run's rate and decay. Keep it as an attribute, and it follows the schedule too."""
+        """Fused Adam with the run's rate and decay. Kept as an attribute, it follows the schedule too."""
         settings = {"lr": self.task.lr, "weight_decay": self.task.weight_decay, **settings}
         return torch.optim.AdamW(parameters, fused=True, **settings)
 

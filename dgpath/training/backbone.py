@@ -48,8 +48,9 @@ class Backbone(Plugin):
         ]
         if problems:
             raise InputError(
-                f"The weights do not fit the backbone {self.name}: {problems[0]} ({len(problems)} mismatches). Give "
-                "--weights FILE for this model in torchvision's or timm's layout, or --weights none."
+                f"The weights do not fit the backbone {self.name}: {problems[0]} ({len(problems)} "
+                "mismatches). Give --weights FILE for this model in torchvision's or timm's layout, or "
+                "--weights none."
             )
         module.load_state_dict(given, strict=False)
 

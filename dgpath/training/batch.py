@@ -28,8 +28,9 @@ class SiteOutput(NamedTuple):
 class Batch:
     """Samples on the training device, ordered by site. In a training batch all sites have the same number.
 
-    ``inputs`` are normalised images (N, 3, H, W), features (N, D) or bags of features (N, bag, D); an algorithm
-    need not know which. ``labels`` and ``sites`` are (N,) indices. ``site_sizes`` counts each site's samples.
+    ``inputs`` are normalised images (N, 3, H, W), features (N, D) or bags of features (N, bag, D); an
+    algorithm need not know which. ``labels`` and ``sites`` are (N,) indices. ``site_sizes`` counts each
+    site's samples.
     """
 
     inputs: Tensor

@@ -8,7 +8,7 @@ Spec = dict[str, Any]
 
 @dataclass(frozen=True)
 class Geometry:
-    """Patches of ``patch_size`` px are cut to their central ``crop`` px, then resized to ``input_size`` px."""
+    """Patches of ``patch_size`` px are cut to their central ``crop``, then resized to ``input_size``."""
 
     patch_size: int
     crop: int | None
@@ -19,8 +19,8 @@ class Geometry:
 class ModelCard:
     """Enough to build the model again. Plugins are given as `Plugin.spec`.
 
-    A model of imported features has no ``backbone`` or ``geometry``. ``feature_width`` is set where training saw
-    features, frozen or imported. ``mpp`` is the patches' resolution before any resize.
+    A model of imported features has no ``backbone`` or ``geometry``. ``feature_width`` is set where
+    training saw features, frozen or imported. ``mpp`` is the patches' resolution before any resize.
     """
 
     classes: list[str]

@@ -16,7 +16,7 @@ CHECKPOINT_FORMAT = 1
 
 
 class Checkpoint:
-    """One file, rewritten every ``seconds``. ``at_boundary`` gets a function that saves now, after every step."""
+    """One file, rewritten every ``seconds``. After each step ``at_boundary`` gets a function that saves."""
 
     def __init__(
         self, path: Path, seconds: float, at_boundary: Callable[[Callable[[], None]], None] | None = None

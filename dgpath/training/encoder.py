@@ -18,7 +18,7 @@ def build_backbone(backbone: Backbone, input_size: int, weights: Path | None) ->
         backbone.load_state(module, safetensors.torch.load_file(weights))
     if torch.backends.cpu.get_cpu_capability() == "AVX2":  # Where it is measured to pay.
         use_winograd(module)
-    return module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return module.to(memory_format=torch.channels_last)
 
 
 class FrozenEncoder(nn.Module):
@@ -29,10 +29,10 @@ class FrozenEncoder(nn.Module):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed("frozen"))
             self.backbone = build_backbone(backbone, input_size, weights)
-        self.bfloat16 = bfloat16
+        self._autocasts = bfloat16
         self.eval()
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
-        with autocast(images, self.bfloat16):
+        with autocast(images, self._autocasts):
             return self.backbone(images).float()

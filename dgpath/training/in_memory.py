@@ -41,7 +41,7 @@ def prepare(
     runtime: Runtime | None = None,
     **train: Any,
 ) -> tuple[Model, SourceData]:
-    """A fresh model (with its own copy of each plugin) and its data, ready for `fit`. One row in five validates.
+    """A fresh model, with its own copy of each plugin, and its data for `fit`. One row in five validates.
 
     ``samples`` are uint8 (N, H, W, 3) for a ``backbone``, float32 (N, D), or float32 bags (N, bag, D).
     """

@@ -11,10 +11,10 @@ from torch import Tensor
 def shifted_weights(
     weights: Sequence[Tensor], gradients: Sequence[Tensor], rate: float | Sequence[Tensor]
 ) -> Iterator[None]:
-    """Inside the block each weight is ``weight - rate * gradient``; ``rate`` may be one scalar tensor a weight.
+    """Inside the block each weight is ``weight - rate * gradient``; ``rate`` may be a scalar for each.
 
-    The weights move in place and move back (to within rounding), so no copy of the model is made. Run the backward
-    pass inside the block, and leave ``gradients`` unchanged until it ends.
+    The weights move in place and move back (to within rounding), so no copy of the model is made. Run the
+    backward pass inside the block, and leave ``gradients`` unchanged until it ends.
     """
 
     @torch.no_grad()

@@ -149,9 +149,10 @@ class Model(nn.Module):
 
     def _as_tensor(self, chunk: np.ndarray) -> Tensor:
         if chunk.dtype == np.uint8 and (side := self.patch_size) and chunk.shape[1:3] != (side, side):
-            chunk = np.stack(
-                [Image.fromarray(patch).resize((side, side), Image.Resampling.BILINEAR) for patch in chunk]
+            resized = (
+                Image.fromarray(each).resize((side, side), Image.Resampling.BILINEAR) for each in chunk
             )
+            chunk = np.stack([np.asarray(image) for image in resized])
         tensor = torch.tensor(chunk, dtype=torch.uint8 if chunk.dtype == np.uint8 else torch.float32)
         return self._runtime.upload(tensor)
 
@@ -209,8 +210,8 @@ def load_model(path: str | Path, *, device: str = "auto") -> Model:
     folder = path.parent if path.is_file() else path
     if not (folder / CARD_FILE).is_file():
         raise InputError(
-            f"{path} holds no {CARD_FILE}. Give a model's folder: final/<arm> of a study run with --final, or "
-            "a run's `folder` in results.json."
+            f"{path} holds no {CARD_FILE}. Give a model's folder: final/<arm> of a study run with --final, "
+            "or a run's `folder` in results.json."
         )
     stored = read_versioned_json(folder / CARD_FILE, MODEL_FORMAT)
     device = choose_device(device)

@@ -24,7 +24,7 @@ class Network(nn.Module):
         self.extractor = extractor
         self.classifier = nn.Linear(width, num_classes)
         self.width = width
-        self.bfloat16 = bfloat16
+        self._autocasts = bfloat16
         self._norms = [
             each for each in extractor.modules() if isinstance(each, _BatchNorm) and each.track_running_stats
         ]
@@ -35,10 +35,11 @@ class Network(nn.Module):
         """Run the network.
 
         BatchNorm's running statistics should change once a step, so every further pass of a step takes
-        ``track_statistics=False``. ``twice_differentiable`` avoids fused attention, which has no second derivative.
+        ``track_statistics=False``. ``twice_differentiable`` avoids fused attention, which has no second
+        derivative.
         """
         with ExitStack() as stack:
-            stack.enter_context(autocast(inputs, self.bfloat16))
+            stack.enter_context(autocast(inputs, self._autocasts))
             if self.training and not track_statistics:
                 stack.enter_context(self._untracked())
             if twice_differentiable:
@@ -68,7 +69,7 @@ class Network(nn.Module):
 
 
 def feature_mlp(input_width: int, width: int, dropout: float) -> nn.Module:
-    """The extractor on frozen or imported features, so that alignment and metric losses have weights to act on."""
+    """The extractor on stored features, so that alignment and metric losses have weights to act on."""
     return nn.Sequential(
         nn.Linear(input_width, width), nn.ReLU(), nn.Dropout(dropout), nn.Linear(width, width), nn.ReLU()
     )

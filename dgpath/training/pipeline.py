@@ -59,7 +59,7 @@ class PixelPipeline(nn.Module):
 
 
 class FeatureScaler(nn.Module):
-    """Standardises features (N, D) or bags (N, bag, D) by the source sites' training data. Padding stays zero."""
+    """Standardises features (N, D) or bags (N, bag, D) by the training data. Padding stays zero."""
 
     mean: Tensor
     std: Tensor

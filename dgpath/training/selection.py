@@ -1,4 +1,4 @@
-"""Which weights a run ends with. A keeper watches the steps and validations, and is part of the checkpoint."""
+"""Which weights a run ends with. A keeper watches the steps and validations, and is checkpointed."""
 
 from typing import Any
 
@@ -50,9 +50,9 @@ class KeepBest(KeepLast):
 class KeepAverage(KeepLast):
     """SWAD (Cha et al. 2021): the mean of every step's weights over the valley of the validation loss.
 
-    The valley starts at the first validation whose loss is the lowest of ``patience`` in a row. It ends before
-    ``2 * patience`` in a row that are all above ``tolerance`` times the mean of those first ones. If the loss is
-    still falling at the end, the steps since the last validation but one are averaged.
+    The valley starts at the first validation whose loss is the lowest of ``patience`` in a row. It ends
+    before ``2 * patience`` in a row that are all above ``tolerance`` times the mean of those first ones. If
+    the loss is still falling at the end, the steps since the last validation but one are averaged.
     """
 
     def __init__(self, module: nn.Module, patience: int, tolerance: float) -> None:

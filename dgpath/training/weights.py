@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -45,8 +46,8 @@ def _fetch(backbone: Backbone) -> Mapping[str, Tensor]:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
-            f"Cannot get pretrained weights for {backbone.name} ({cause}). Pass --weights FILE to load a local "
-            "file, or --weights none to train from scratch."
+            f"Cannot get pretrained weights for {backbone.name} ({cause}). Pass --weights FILE to load a "
+            "local file, or --weights none to train from scratch."
         ) from error
 
 
@@ -54,18 +55,17 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     """The tensors of a safetensors or torch file, also where a training script wrapped them."""
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Give --weights FILE or --weights none.")
+    state: Any
     try:
         if path.suffix.lower() == ".safetensors":
             state = safetensors.torch.load_file(path)
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
         wrapper = next((key for key in ("state_dict", "model") if isinstance(state.get(key), Mapping)), None)
-        return {
-            key.removeprefix("module."): value
-            for key, value in (state[wrapper] if wrapper else state).items()
-        }
+        tensors = state[wrapper] if wrapper else state
+        return {key.removeprefix("module."): value for key, value in tensors.items()}
     except Exception as error:
         raise InputError(
-            f"{path} is not a file of plain weights ({type(error).__name__}). dgpath never unpickles objects: "
-            "save model.state_dict() with torch.save, or as safetensors."
+            f"{path} is not a file of plain weights ({type(error).__name__}). dgpath never unpickles "
+            "objects: save model.state_dict() with torch.save, or as safetensors."
         ) from error

@@ -47,10 +47,9 @@ class WinogradConv2d(nn.Conv2d):
 
 
 class _Tiling(NamedTuple):
-    """Output tiles of ``side`` px read ``span`` px. The matrices take flattened squares to ``span``² values."""
+    """Output tiles of ``side`` px. The matrices take flattened squares to their values at the points."""
 
     side: int
-    span: int
     of_output: Tensor
     of_filter: Tensor
     of_input: Tensor
@@ -58,7 +57,7 @@ class _Tiling(NamedTuple):
 
 @cache
 def _tiling(side: int, kernel: int, *, mirrored: bool = False) -> _Tiling:
-    """Toom-Cook: evaluate at the points, multiply, interpolate. Mirroring tiles is as good as mirroring filters."""
+    """Toom-Cook: evaluate, multiply, interpolate. Mirroring the tiles is as good as mirroring the filters."""
     span = side + kernel - 1
 
     def evaluation(size: int) -> Tensor:
@@ -69,7 +68,7 @@ def _tiling(side: int, kernel: int, *, mirrored: bool = False) -> _Tiling:
     of_output, of_filter, of_input = (torch.kron(matrix, matrix).float() for matrix in matrices)
     if mirrored:
         of_output, of_input = of_output.flip(1), of_input.flip(1)
-    return _Tiling(side, span, of_output, of_filter, of_input)
+    return _Tiling(side, of_output, of_filter, of_input)
 
 
 def _cheapest_side(images: Tensor, kernel: int) -> int:
@@ -93,7 +92,7 @@ def _tiles(images: Tensor, size: int, step: int) -> Tensor:
 
 
 def _transformed(images: Tensor, matrix: Tensor, side: int, margin: int) -> Iterator[Tensor]:
-    """(span², tiles, C) for each chunk of images. Tiles reach ``margin`` px into their neighbours."""
+    """(points², tiles, C) for each chunk of images. Tiles reach ``margin`` px into their neighbours."""
     _, height, width, channels = images.shape
     (rows, columns), chunks, size = _grid(images, side), _chunks(images, side), side + 2 * margin
     padded_size = rows * side + 2 * margin, columns * side + 2 * margin
@@ -137,7 +136,7 @@ class _Convolution(torch.autograd.Function):
         return result if bias is None else result.add_(bias[:, None, None])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         maps, weight, filters = ctx.saved_tensors
         outputs, inputs, kernel, _ = weight.shape
         if torch.is_grad_enabled():  # A second derivative is coming, and torch's own backward pass has one.

@@ -5,7 +5,7 @@ from dgpath import Batch, StepAlgorithm
 
 
 class ERM(StepAlgorithm):
-    """Empirical risk minimisation: cross-entropy on all source sites together. The baseline of every study."""
+    """Empirical risk minimisation: cross-entropy on all source sites together. Every study's baseline."""
 
     name = "erm"
 

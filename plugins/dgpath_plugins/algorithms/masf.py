@@ -19,7 +19,7 @@ from dgpath import (
 
 
 class MASF(StepAlgorithm):
-    """Model-agnostic learning of semantic features (Dou et al. 2019), as hospital-agnostic learning applies it.
+    """Model-agnostic learning of semantic features (Dou et al. 2019), as in hospital-agnostic learning.
 
     After a trial step on the meta-train sites, their class relations should match the meta-test site's, and
     all samples should cluster by class in the space of a metric net.
@@ -102,7 +102,7 @@ class MASF(StepAlgorithm):
 
     def _meta_loss(self, batch: Batch, output: Output, pairs: list[tuple[int, int]]) -> Tensor:
         alignment = self.alignment.mean_over(batch.by_site(output), pairs)
-        # One backward pass serves both: the metric net gets the whole gradient (Eq. 7), the network β2 of it (Eq. 6).
+        # In one backward pass the metric net gets the whole gradient (Eq. 7), the network β2 of it (Eq. 6).
         constant = output.features.detach()
         metric = self.metric(
             self.metric_net(constant + self.beta2 * (output.features - constant)), batch.labels

@@ -1,3 +1,6 @@
+from collections.abc import Sequence
+from itertools import combinations
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,14 +16,26 @@ class SymmetricKL(AlignmentLoss):
     temperature: float = option(2.0, "Softmax temperature τ", gt=0)
 
     def forward(self, a: SiteOutput, b: SiteOutput) -> Tensor:
-        (log_p, in_a), (log_q, in_b) = self._confusion(a), self._confusion(b)
-        divergences = 0.5 * ((log_p.exp() - log_q.exp()) * (log_p - log_q)).sum(1)
-        return (divergences * (in_a & in_b)).mean()
+        return self.mean_over([a, b])
 
-    def _confusion(self, site: SiteOutput) -> tuple[Tensor, Tensor]:
-        """Each class's log-softmax of its mean logits, and whether the site has the class."""
-        classes = torch.arange(site.logits.shape[1], device=site.logits.device)
-        members = (classes[:, None] == site.labels).to(site.logits.dtype)
+    def mean_over(
+        self, sites: Sequence[SiteOutput], pairs: Sequence[tuple[int, int]] | None = None
+    ) -> Tensor:
+        log_p, has_class = self._confusions(sites)
+        p = log_p.exp()
+        divergences = 0.5 * ((p[:, None] - p) * (log_p[:, None] - log_p)).sum(3)
+        by_pair = (divergences * (has_class[:, None] & has_class)).mean(2).flatten().unbind()
+        chosen = pairs if pairs is not None else combinations(range(len(sites)), 2)
+        return torch.stack([by_pair[a * len(sites) + b] for a, b in chosen]).mean()
+
+    def _confusions(self, sites: Sequence[SiteOutput]) -> tuple[Tensor, Tensor]:
+        """The log-softmax of mean logits (sites, classes, classes), and whether each site has each class."""
+        logits = torch.cat([site.logits for site in sites])
+        classes = logits.shape[1]
+        cells = torch.cat([site.labels + at * classes for at, site in enumerate(sites)])
+        members = (torch.arange(len(sites) * classes, device=logits.device)[:, None] == cells).to(
+            logits.dtype
+        )
         counts = members.sum(1, keepdim=True)
-        means = members @ site.logits / counts.clamp_min(1)
-        return F.log_softmax(means / self.temperature, dim=1), counts[:, 0] > 0
+        means = (members @ logits / counts.clamp_min(1)).view(len(sites), classes, classes)
+        return F.log_softmax(means / self.temperature, dim=2), counts.view(len(sites), classes) > 0

@@ -19,7 +19,8 @@ _SETTINGS = {
     "seeds": 1,
     "tile.size": 96,
     "alexnet.grid": 2,
-    "train.steps": 120,
+    "train.steps": 80,
+    "train.evaluations": 4,
     "train.batch_size": 36,
     "train.lr": 2e-4,
 }

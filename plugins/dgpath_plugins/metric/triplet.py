@@ -7,7 +7,7 @@ from dgpath import MetricLoss, option
 class SemiHardTriplet(MetricLoss):
     """Triplet loss with semi-hard negatives (Schroff et al. 2015), on squared Euclidean distances.
 
-    Each anchor and positive take the nearest negative that is farther than the positive, or else the farthest.
+    Each anchor and positive take the nearest negative that is farther than the positive, else the farthest.
     """
 
     name = "triplet"
