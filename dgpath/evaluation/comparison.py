@@ -69,6 +69,12 @@ def _notes(sites: Mapping[str, SiteDifference], unpaired: int) -> list[str]:
     if not sites:
         return ["No seed and site has a scored run of both arms, so nothing could be compared."]
     notes = []
+    is_tie = not any(site.delta or any(site.seed_deviations.values()) for site in sites.values())
+    if is_tie:
+        notes.append(
+            "The two arms have the same score in every run. Check that the method is active, that both "
+            "learn, and that the task is not too easy."
+        )
     one_seed = [name for name, site in sites.items() if len(site.seed_deviations) == 1]
     if one_seed:
         where = "" if len(one_seed) == len(sites) else f" at {', '.join(one_seed)}"
@@ -80,7 +86,8 @@ def _notes(sites: Mapping[str, SiteDifference], unpaired: int) -> list[str]:
         notes.append("Two paired seeds measure the luck of training only roughly; three or more do better.")
     if lone := [name for name, site in sites.items() if site.patients == 1]:
         where = "any site" if len(lone) == len(sites) > 1 else ", ".join(lone)
-        outcome = "the new-site interval gives the verdict" if len(sites) > 1 else "there is no interval"
+        has_interval = len(sites) > 1 and not is_tie
+        outcome = "the new-site interval gives the verdict" if has_interval else "there is no interval"
         notes.append(f"No patients or slides to resample at {where} (only one, or none named), so {outcome}.")
     elif few := [
         f"{name} ({site.patients})" for name, site in sites.items() if site.patients < _FEW_PATIENTS
@@ -91,6 +98,8 @@ def _notes(sites: Mapping[str, SiteDifference], unpaired: int) -> list[str]:
         )
     if len(sites) == 1:
         notes.append("One held-out site says nothing of how the difference varies between sites.")
+    elif len(sites) == 2:
+        notes.append("Two held-out sites say little of other sites, so the new-site interval is very wide.")
     if unpaired:
         notes.append(
             f"Runs whose partner failed are left out ({unpaired}), so the verdict is silent on failures."

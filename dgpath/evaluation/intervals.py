@@ -7,6 +7,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 ALPHA = 0.05
+# Equal scores can differ by their rounding, which must not pass for a difference that is known exactly.
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class SiteDifference:
 
     delta: float
     patients: int
+    concentration: float  # The sum of the patients' squared weights: 1 / patients, where they weigh the same.
     patient_variance: float
     patient_freedom: float
     seed_deviations: dict[int, float]  # Scaled so that their squares sum to the variance from seeds.
@@ -50,6 +53,8 @@ def site_difference(pairs: Mapping[int, tuple[Jackknife, Jackknife]]) -> SiteDif
     """From the runs of (arm, baseline) by seed."""
     deltas = np.array([arm.score - baseline.score for arm, baseline in pairs.values()])
     without = np.array([arm.without - baseline.without for arm, baseline in pairs.values()])
+    for differences in (deltas, without):
+        differences[np.abs(differences) < _ROUNDING] = 0
     shares = next(iter(pairs.values()))[0].shares
     seeds, patients = without.shape
     delta = float(deltas.mean())
@@ -63,6 +68,7 @@ def site_difference(pairs: Mapping[int, tuple[Jackknife, Jackknife]]) -> SiteDif
     return SiteDifference(
         delta=delta,
         patients=patients,
+        concentration=float((shares**2).sum()),
         patient_variance=float(patient_variance) if patients > 1 else 0.0,
         patient_freedom=max(float(effective_patients) - 1, 1.0),
         seed_deviations=dict(zip(pairs, (deltas - delta) / np.sqrt(seed_scale), strict=True)),
@@ -78,7 +84,8 @@ def these_sites_margin(sites: Sequence[SiteDifference], alpha: float) -> float |
     from_seeds = _seed_variance(sites)
     variance = from_patients.sum() + from_seeds
     if variance == 0:
-        return 0.0
+        # No patient tells the arms apart. This is the largest share of such patients that so many could miss.
+        return 1 - (alpha / 2) ** (sum(site.concentration for site in sites) / len(sites) ** 2)
     # Satterthwaite's degrees of freedom. The patients pin down the overlap; the rest hangs on a few seeds.
     seeds_alone = max(from_seeds - sum(site.overlap for site in sites), 0)
     seed_freedom = max(np.mean([len(site.seed_deviations) for site in sites]) - 1, 1)
@@ -89,15 +96,16 @@ def these_sites_margin(sites: Sequence[SiteDifference], alpha: float) -> float |
 
 
 def new_site_margin(sites: Sequence[SiteDifference], alpha: float) -> float | None:
-    """Half the width of the t-interval over the sites' differences; None with one site."""
+    """Half the width of the t-interval over the sites' differences; None where nothing varies to go by."""
     if len(sites) < 2:
         return None
     deltas = np.array([site.delta for site in sites])
-    spread = deltas.std(ddof=1) if np.ptp(deltas) > 1e-12 else abs(deltas[0])  # A tie is not certainty.
+    spread = deltas.std(ddof=1) if np.ptp(deltas) > _ROUNDING else abs(deltas[0])  # A tie is not certainty.
     # Sites can agree by luck, or through a seed that was lucky at all of them. But we cannot know more about
     # other sites than about these.
     error = max(spread / np.sqrt(len(sites)), np.sqrt(_seed_variance(sites)) / len(sites))
-    return max(float(_quantile(len(sites) - 1, alpha) * error), these_sites_margin(sites, alpha) or 0.0)
+    margin = float(_quantile(len(sites) - 1, alpha) * error)
+    return max(margin, these_sites_margin(sites, alpha) or 0.0) or None
 
 
 def _seed_variance(sites: Sequence[SiteDifference]) -> float:

@@ -71,6 +71,13 @@ def classification_metrics(
     }
 
 
+def roc_points(is_positive: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """False and true positive rates at each distinct score, from (0, 0) to (1, 1)."""
+    ranks = np.unique(-scores, return_inverse=True)[1]
+    false, true = (np.r_[0, np.bincount(ranks, side).cumsum()] for side in (~is_positive, is_positive))
+    return false / false[-1], true / true[-1]
+
+
 def number(value: Any) -> float | None:
     """A float that JSON can hold: None in place of NaN."""
     return float(value) if value is not None and np.isfinite(value) else None

@@ -23,7 +23,11 @@ def percent(fraction: float | None) -> str:
 
 
 def points(difference: float | None) -> str:
-    return MISSING if difference is None else f"{100 * difference:+.1f}"
+    """To one decimal, or to its first digit where that would show a difference as zero."""
+    if difference is None:
+        return MISSING
+    texts = (f"{100 * difference:+.{decimals}f}" for decimals in range(1, 5))
+    return next((text for text in texts if float(text)), "0.0")
 
 
 def decimal(value: float | None) -> str:
@@ -71,6 +75,8 @@ def headline(results: dict[str, Any]) -> str:
     tally = Counter(comparison["verdict"] for comparison in against_erm)
     bases = {comparison["basis"] for comparison in against_erm} - {None}
     where = f" {_PLACES[bases.pop()]}" if len(bases) == 1 else ""
+    if not any(comparison["by_site"] for comparison in against_erm):
+        return "No arm could be compared with ERM."
     if tally.keys() == {"indistinguishable"}:
         return f"No arm can be told apart from ERM{where}."
     parts = [f"{tally[verdict]} {verdict}" for verdict in _VERDICTS if tally[verdict]]
@@ -79,6 +85,8 @@ def headline(results: dict[str, Any]) -> str:
 
 def verdict_sentence(comparison: dict[str, Any]) -> str:
     arm, baseline = comparison["algo"], comparison["baseline"]
+    if not comparison["by_site"]:
+        return f"{arm} could not be compared with {baseline}."
     if comparison["basis"] is None:
         return f"{arm} is indistinguishable from {baseline}: there is too little data for an interval."
     where = _PLACES[comparison["basis"]] if len(comparison["by_site"]) > 1 else "at this site"

@@ -82,6 +82,35 @@ def test_a_handful_who_agree_is_no_verdict(sites, patients):
     assert "patients or slides" in found["notes"][0]
 
 
+def test_identical_arms_get_the_exact_interval_for_no_disagreement():
+    arm = random_arm(np.random.default_rng(0), 0.8, sites="ab", patients=25)
+    found = compare(arm, arm)
+    unseen = stats.binomtest(0, 50).proportion_ci().high
+    assert (found["low"], found["delta"], found["high"]) == pytest.approx((-unseen, 0, unseen))
+    assert found["new_site"] == found["these_sites"]
+    assert found["site_intervals"]["a"]["high"] == pytest.approx(stats.binomtest(0, 25).proportion_ci().high)
+    assert (found["verdict"], "same score in every run" in found["notes"][0]) == ("indistinguishable", True)
+
+
+def test_scores_that_differ_only_by_rounding_give_no_interval_without_patients():
+    totals = np.full((1, 3), 10.0)
+    one, other = (jackknife(np.array([hits], float), totals) for hits in ([1, 2, 3], [3, 2, 1]))
+    assert one.score != other.score
+    found = compare({"a": {0: other}, "b": {0: one}}, {"a": {0: other}, "b": {0: other}})
+    assert (found["delta"], found["low"], found["verdict"]) == (0, None, "indistinguishable")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_interval_of_a_tiny_study_is_a_point(seed):
+    random = np.random.default_rng(seed)
+    for _ in range(60):
+        shape = {"sites": "abc"[: random.integers(1, 4)], "seeds": random.integers(1, 4)}
+        shape["patients"] = random.integers(1, 4)
+        found = compare(*(random_arm(random, 0.9, **shape) for _ in range(2)))
+        for interval in (found["these_sites"], found["new_site"], *found["site_intervals"].values()):
+            assert interval is None or interval["high"] - interval["low"] > 0.1
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_intervals_mirror_nest_and_widen_with_the_number_of_comparisons(seed):
     random = np.random.default_rng(seed)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
-from dgpath.evaluation.metrics import classification_metrics
+from dgpath.evaluation.metrics import classification_metrics, roc_points
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")
@@ -56,3 +56,11 @@ def test_a_site_with_one_class_has_no_auc_or_mcc():
     found = classification_metrics(np.array([0, 0]), np.array([0, 1]), probabilities, "ab")
     assert found["balanced_accuracy"] == 0.5
     assert found["auc_ovr"] is found["auc_ovo"] is found["mcc"] is found["per_class"]["b"]["recall"] is None
+
+
+@pytest.mark.parametrize("decimals", [0, 1, 8])
+def test_roc_points_equal_scikit_learns(decimals):
+    random = np.random.default_rng(decimals)
+    is_positive, scores = random.random(80) < 0.3, random.random(80).round(decimals)
+    expected = reference.roc_curve(is_positive, scores, drop_intermediate=False)[:2]
+    assert np.array(roc_points(is_positive, scores)) == pytest.approx(np.array(expected))

@@ -3,6 +3,7 @@ import re
 from dgpath.console import make_console
 from dgpath.evaluation.scoring import score_study
 from dgpath.report.terminal import print_results
+from dgpath.report.wording import points
 from study_files import AWKWARD, fake_study
 
 
@@ -39,6 +40,16 @@ def test_twenty_arms_fit_eighty_columns_with_nothing_cut():
     assert shown[2:] == [f"{100 * by_site[site]['balanced_accuracy']:.1f}" for site in sites]
     assert text.count(" vs erm") == 19
     assert text.count("One seed") == text.count("has 2 slides") == 1
+
+
+def test_no_difference_is_shown_as_zero_and_no_zero_has_a_sign():
+    shown = [points(value) for value in (0.0312, 0.0003, -0.00002, 0.0, -1e-17)]
+    assert shown == ["+3.1", "+0.03", "-0.002", "0.0", "0.0"]
+
+
+def test_an_arm_whose_runs_all_failed_is_not_called_indistinguishable():
+    _, text = printed(fake_study(sites=("a", "b"), seeds=1, failed=[("masf", 0, "a"), ("masf", 0, "b")]))
+    assert "masf could not be compared with erm." in text
 
 
 def test_erm_alone_has_no_verdict():
