@@ -28,14 +28,14 @@ def read_csv(path: Path, text_columns: Collection[str]) -> pd.DataFrame:
     """Read back a file of `write_csv`. ``text_columns`` stay exactly as they were; the rest are numbers."""
     types = dict.fromkeys(text_columns, str)
     gaps = {name: [""] for name in pd.read_csv(path, nrows=0).columns if name not in types}
-    return unescape(
-        pd.read_csv(path, dtype=types, keep_default_na=False, na_values=gaps, float_precision="round_trip")
-    )
+    return unescape(pd.read_csv(path, dtype=types, keep_default_na=False, na_values=gaps))
 
 
 def _map_text(table: pd.DataFrame, change: Callable[[pd.Series], pd.Series]) -> pd.DataFrame:
     table = table.copy(deep=False)
     for name in table.columns:
         if pd.api.types.infer_dtype(table[name]) in ("string", "categorical"):
-            table[name] = change(table[name].astype(object))
+            # Most columns repeat a few names, so each distinct text is changed once.
+            codes, texts = pd.factorize(table[name].astype(object), use_na_sentinel=False)
+            table[name] = change(pd.Series(texts, dtype=object)).take(codes).set_axis(table.index)
     return table.set_axis(change(pd.Series(table.columns, dtype=object)), axis="columns")

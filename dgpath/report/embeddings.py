@@ -15,14 +15,15 @@ from dgpath.files import atomic_path, file_digest
 from dgpath.report.drawing import FAINT, add_legend, colour_and_marker, wrapped
 from dgpath.report.wording import counted
 
-MOST_LAYOUTS = 24  # Each takes about half a second.
+MOST_LAYOUTS = 24
 _LAYOUT_FORMAT = 1
 _COLUMNS = 4
+_STARTS = {"none": "Untrained backbone", None: "Imported features"}
 
 
 def choose_embeddings(folder: Path, results: dict[str, Any]) -> tuple[dict[str, dict[str, Path]], str]:
     """The files to draw, as {held-out site: {panel title: file}}, and a sentence on any that are left out."""
-    before = "Untrained backbone" if results["config"]["weights"] == "none" else "Pretrained backbone"
+    before = _STARTS.get(results["config"]["weights"], "Pretrained backbone")
     runs = {(run["holdout"], run["algo"]): run["folder"] for run in results["runs"] if run["seed"] == 0}
     found = {}
     for site in results["holdouts"]:

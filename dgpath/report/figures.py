@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from sklearn.metrics import roc_curve
 
+from dgpath.evaluation.metrics import roc_points
 from dgpath.evaluation.scoring import ScoredRows
 from dgpath.report.drawing import COLOURS, FAINT, INK, add_legend, panels, starts_row, wrapped
 
@@ -17,6 +17,16 @@ _FALSE_POSITIVE_RATES = np.linspace(0, 1, 201)
 _MOST_NUMBERED_CLASSES = 10
 # The lines of a figure: {held-out site: {arm: (x, y)}}.
 _Curves = dict[str, dict[str, tuple[Any, Any]]]
+
+
+def axis_limit(comparisons: list[dict[str, Any]]) -> float:
+    """Where bars are cut. With few sites the new-site interval is so wide that it would flatten the rest."""
+    sizes = [0.0]
+    for comparison in comparisons:
+        intervals = [comparison["these_sites"], *comparison["site_intervals"].values()]
+        sizes += [abs(interval[end]) for interval in intervals if interval for end in ("low", "high")]
+        sizes += map(abs, comparison["by_site"].values())
+    return 2 * max(sizes) or 1.0
 
 
 def forest(results: dict[str, Any]) -> Figure | None:
@@ -33,7 +43,7 @@ def forest(results: dict[str, Any]) -> Figure | None:
         (3.4 if len(comparisons) < 3 else 2.2, row_height * len(heights) + 0.7),
         (1.6, 0.6),
     )
-    reach = [0.0]
+    limit, reach = 100 * axis_limit(comparisons), [0.0]
     for panel, comparison in zip(axes, comparisons, strict=True):
         rows = [(comparison["by_site"].get(site), comparison["site_intervals"].get(site)) for site in sites]
         rows += [(comparison["delta"], comparison[name]) for name in ("these_sites", "new_site")]
@@ -44,6 +54,10 @@ def forest(results: dict[str, Any]) -> Figure | None:
                 continue
             ends = [100 * interval[end] for end in ("low", "high")] if interval else [100 * delta] * 2
             colour, marker, width = (COLOURS[0], "D", 2.2) if is_mean else (INK, "o", 1)
+            for end, arrow in zip(ends, "<>", strict=True):
+                if abs(end) > limit:
+                    panel.plot(np.sign(end) * limit, height, color=colour, marker=arrow, ms=6)
+            ends = np.clip(ends, -limit, limit).tolist()
             line = [ends[0], 100 * delta, ends[1]]
             panel.plot(line, [height] * 3, color=colour, marker=marker, markevery=[1], lw=width, ms=4.5)
             reach += ends
@@ -64,7 +78,7 @@ def roc_curves(results: dict[str, Any], scored: ScoredRows) -> Figure | None:
         label = scored.label[rows]
         if len(present := np.unique(label)) > 1:
             for index in present:
-                false, true, _ = roc_curve(label == index, scored.probabilities[rows, index])
+                false, true = roc_points(label == index, scored.probabilities[rows, index])
                 rates[site][arm].append(np.interp(_FALSE_POSITIVE_RATES, false, true))
     curves: _Curves = {
         site: {

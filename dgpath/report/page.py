@@ -36,8 +36,9 @@ def read_results(folder: Path) -> dict[str, Any]:
     return results
 
 
-def write_report(folder: Path) -> Path:
+def write_report(folder: str | Path) -> Path:
     """Write report.html, figures/ and tables/ into a study folder, and return the page's path."""
+    folder = Path(folder)
     results = read_results(folder)
     write_tables(results, folder / "tables")
     embedded, embedding_note = choose_embeddings(folder, results)
@@ -100,7 +101,8 @@ def _held_out_rows(folder: Path, results: dict[str, Any]) -> ScoredRows:
 def _reach(comparisons: list[dict[str, Any]]) -> float:
     """How far from zero the verdicts' common axis must go."""
     intervals = [comparison[name] for comparison in comparisons for name in ("these_sites", "new_site")]
-    return max([0.01, *(abs(interval[end]) for interval in intervals if interval for end in ("low", "high"))])
+    ends = [abs(interval[end]) for interval in intervals if interval for end in ("low", "high")]
+    return min(max([0.01, *ends]), figures.axis_limit(comparisons))
 
 
 def _mean_diagnostics(results: dict[str, Any]) -> dict[str, dict[str, float | None]]:

@@ -2,17 +2,21 @@ import json
 import os
 import re
 import shutil
+from itertools import product
 from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
+from PIL import Image
 from sklearn.metrics import balanced_accuracy_score
 
+import dgpath
 from dgpath.evaluation.scoring import TEXT_COLUMNS, score_study
 from dgpath.report import embeddings
 from dgpath.report.page import read_results, write_report
 from dgpath.report.tables import write_tables
 from dgpath.spreadsheet import read_csv
+from slide_files import tissue
 from study_files import AWKWARD, fake_study, write_study
 
 SITES, CLASSES, ARM = AWKWARD[:3], AWKWARD[3:], "_<i>$m^$"
@@ -85,6 +89,31 @@ def test_results_can_be_recomputed_from_the_folder(folder):
         read_csv(folder / f"{name}.csv", TEXT_COLUMNS) for name in ("predictions", "source_predictions")
     )
     assert score_study(results, *tables) == results
+
+
+def test_a_real_study_gives_the_scores_of_its_predictions(tmp_path):
+    rows = []
+    for number, (site, label) in enumerate(list(product(SITES, CLASSES[:2])) * 12):
+        colour = (215, 130 + 6 * CLASSES.index(label), 185)
+        Image.fromarray(tissue(32, 32, colour, seed=number)).save(tmp_path / f"{number}.png")
+        rows.append((str(tmp_path / f"{number}.png"), site, label, f"{site} {number // 12}"))
+    table = pd.DataFrame(rows, columns=["path", "site", "label", "slide"])
+    flags = {"weights": "none", "frozen": True, "steps": 5, "seeds": 1, "holdout": SITES[1], "workers": 1}
+    arms = {"arms.twin.algo": "erm", "arms.linear.algo": "logistic"}
+    study = dgpath.run_study(table, None, "cnn3", settings=arms, out=tmp_path / "out", quiet=True, **flags)
+
+    page = (study.folder / "report.html").read_text("utf-8")
+    assert page == dgpath.write_report(str(study.folder)).read_text("utf-8")
+    assert not re.search(r"\b(None|nan)\b|<b>x", re.sub(r"base64,[^\"]*", "", page))
+    assert page.count("<figure>") == 6
+    predictions = read_csv(study.folder / "predictions.csv", TEXT_COLUMNS)
+    shown = re.search(r'<th scope="row">Mean</th>(.*)', page)[1]
+    scored = [predictions[predictions["algo"] == arm] for arm in ("erm", "twin", "linear")]
+    expected = [100 * balanced_accuracy_score(own["label"], own["predicted"]) for own in scored]
+    assert re.findall(r"<td>([\d.]+)", shown) == [f"{score:.1f}" for score in expected]
+    twin = study.comparisons[0]
+    assert twin["low"] < -0.1 < twin["delta"] == 0 < 0.1 < twin["high"]
+    assert "twin: The two arms have the same score in every run." in page
 
 
 def test_names_stay_text_in_figures_and_file_names(folder):
