@@ -80,7 +80,8 @@ def measure(run: RunJob, cohort: Prepared, scratch: Path, *, encodes: bool) -> C
     """Time ``run`` on its source sites, and with ``encodes`` its frozen backbone too. Nothing is written."""
     card = run.card
     items = cohort.items.assign(side=split_fold(cohort.items, run.holdout, run.seed, run.shares))
-    items, patch_size = items[items["side"] != HOLDOUT], card.geometry and card.geometry.patch_size
+    items = items[items["side"] != HOLDOUT]
+    patch_size = card.geometry.patch_size if card.geometry else None
     sources = stored = OpenSites.of(cohort, items, patch_size)
     if run.features and all(path.exists() for views in run.features.values() for path in views):
         sources = OpenSites.of(cohort, items, patch_size, run.features)

@@ -41,7 +41,7 @@ def write_heat_map(patches: PatchMap, title: str, footnote: str, path: Path) -> 
         for panel in axes:
             panel.set(xticks=[], yticks=[])
             panel.spines[:].set(visible=True, color=FAINT)
-        figure.colorbar(scale, ax=axes, label=label, shrink=0.8)
+        figure.colorbar(scale, ax=axes, label=label, shrink=0.8, aspect=30)
         letters = int(11 * figure.get_figwidth())
         figure.suptitle(textwrap.fill(title, letters, max_lines=3, placeholder="…"), fontsize=11)
         figure.supxlabel(textwrap.fill(footnote, letters), fontsize=8, style="italic")

@@ -66,7 +66,8 @@ class Scorer:
         path, mpp, wanted = rows["path"].iloc[0], rows["mpp"].iloc[0], self._model._card.feature_width
         count, width = feature_shape(path)
         if not count:
-            return self._leave_out(rows.index, "empty", "It has no features.")
+            self._leave_out(rows.index, "empty", "It has no features.")
+            return None
         if width != wanted:
             raise InputError(
                 f"Its features are {width} wide, and the model's {wanted}. Use the study's encoder."
@@ -91,7 +92,7 @@ class Scorer:
             if places and places.in_pixels:
                 table[["x", "y"]] = places.xy.round().astype(int)
         self._items.loc[rows.index, "patches"] = count
-        return Scored(table, places and self._map(score, places))
+        return Scored(table, self._map(score, places) if places else None)
 
     def _map(self, score: SlideScore, places: Places) -> PatchMap:
         if score.attention is not None:
