@@ -1,14 +1,10 @@
-"""The metrics of one run.
-
-They follow scikit-learn's definitions, and the tests hold them to it. They are worked out here from one
-confusion matrix and one sort per class because a study has hundreds of runs, and scikit-learn would check
-and sort the same rows again for every metric and every pair of classes.
-"""
+"""The metrics of one run."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from sklearn import metrics
 
 METRIC_NAMES = {
     "accuracy": "accuracy",
@@ -38,25 +34,25 @@ def classification_metrics(
 
     Averages run over the classes found in ``label``. A metric that is undefined is None.
     """
-    count = len(classes)
-    confusion = np.bincount(label * count + predicted, minlength=count**2).reshape(count, count)
-    hits, support, calls = (
-        part.astype(float) for part in (confusion.diagonal(), confusion.sum(1), confusion.sum(0))
+    everything = np.arange(len(classes))
+    support = np.bincount(label, minlength=len(classes))
+    present = np.flatnonzero(support)
+    has_rivals = len(present) > 1
+    rates, micro = (
+        _rates(label, predicted, beta, everything, None),
+        _rates(label, predicted, beta, present, "micro"),
     )
-    present = support > 0
-    wins = _pairwise_wins(label, probabilities)
-    rivals = np.outer(support, support) * (1 - np.eye(count))
-    rates = _rates(hits, support, calls, beta)
-    micro = _rates(hits.sum(), support.sum(), calls[present].sum(), beta)
-    auc = _ratio(wins.sum(1), rivals.sum(1))
+    auc = np.full(len(classes), np.nan)
+    if has_rivals:
+        auc[present] = [metrics.auc(*roc_points(label == at, probabilities[:, at])) for at in present]
     scores = {
         "accuracy": micro["recall"],
         "balanced_accuracy": rates["recall"][present].mean(),
         **{f"{name}_macro": np.nan_to_num(rate[present]).mean() for name, rate in rates.items()},
-        **{f"{name}_micro": rate for name, rate in micro.items()},
-        "mcc": _matthews(hits, support, calls),
+        **{f"{name}_micro": np.nan_to_num(rate) for name, rate in micro.items()},
+        "mcc": metrics.matthews_corrcoef(label, predicted) if has_rivals else None,
         "auc_ovr": auc[present].mean(),
-        "auc_ovo": _ratio(wins, rivals)[rivals > 0].mean() if rivals.any() else np.nan,
+        "auc_ovo": _pairwise_auc(label, probabilities, present) if has_rivals else None,
         "calibration_error": _calibration_error(label, predicted, probabilities),
     }
     per_class = {
@@ -67,15 +63,13 @@ def classification_metrics(
     return {name: number(value) for name, value in scores.items()} | {
         "samples": len(label),
         "per_class": per_class,
-        "confusion": confusion.tolist(),
+        "confusion": metrics.confusion_matrix(label, predicted, labels=everything).tolist(),
     }
 
 
 def roc_points(is_positive: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """False and true positive rates at each distinct score, from (0, 0) to (1, 1)."""
-    ranks = np.unique(-scores, return_inverse=True)[1]
-    false, true = (np.r_[0, np.bincount(ranks, side).cumsum()] for side in (~is_positive, is_positive))
-    return false / false[-1], true / true[-1]
+    return metrics.roc_curve(is_positive, scores, drop_intermediate=False)[:2]
 
 
 def number(value: Any) -> float | None:
@@ -83,38 +77,26 @@ def number(value: Any) -> float | None:
     return float(value) if value is not None and np.isfinite(value) else None
 
 
-def _ratio(part: Any, whole: Any) -> np.ndarray:
-    return part / np.where(whole > 0, whole, np.nan)
+def _rates(
+    label: np.ndarray, predicted: np.ndarray, beta: float, classes: np.ndarray, average: str | None
+) -> dict[str, np.ndarray]:
+    rates = metrics.precision_recall_fscore_support(
+        label, predicted, beta=beta, labels=classes, average=average, zero_division=np.nan
+    )
+    return dict(zip(("precision", "recall", "fbeta"), rates[:3], strict=True))
 
 
-def _rates(hits: Any, support: Any, calls: Any, beta: float) -> dict[str, np.ndarray]:
-    return {
-        "precision": _ratio(hits, calls),
-        "recall": _ratio(hits, support),
-        "fbeta": _ratio((1 + beta**2) * hits, beta**2 * support + calls),
-    }
-
-
-def _matthews(hits: np.ndarray, support: np.ndarray, calls: np.ndarray) -> float:
-    total = support.sum()
-    label_spread, call_spread = total**2 - support @ support, total**2 - calls @ calls
-    if label_spread == 0:
-        return np.nan
-    if call_spread == 0:  # Always naming one class is no better than chance.
-        return 0.0
-    return (hits.sum() * total - support @ calls) / np.sqrt(label_spread * call_spread)
-
-
-def _pairwise_wins(label: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """(C, C): in how many pairs a sample of class i has a higher p_i than one of class j; a tie is half."""
-    count = probabilities.shape[1]
-    wins = np.zeros((count, count))
-    for index, column in enumerate(probabilities.T):
+def _pairwise_auc(label: np.ndarray, probabilities: np.ndarray, present: np.ndarray) -> float:
+    """Hand and Till's AUC. scikit-learn's refuses a site that lacks one of the model's classes."""
+    areas = []
+    for index in present:
+        column = probabilities[:, index]
         own = np.sort(column[label == index])
-        beaten_by = len(own) - (own.searchsorted(column, "left") + own.searchsorted(column, "right")) / 2
-        wins[index] = np.bincount(label, beaten_by, minlength=count)
-    np.fill_diagonal(wins, 0)
-    return wins
+        beaten_by = 1 - (own.searchsorted(column, "left") + own.searchsorted(column, "right")) / (
+            2 * len(own)
+        )
+        areas += [beaten_by[label == rival].mean() for rival in present if rival != index]
+    return float(np.mean(areas))
 
 
 def _calibration_error(label: np.ndarray, predicted: np.ndarray, probabilities: np.ndarray) -> float:

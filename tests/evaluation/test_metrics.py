@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
-from dgpath.evaluation.metrics import classification_metrics, roc_points
+from dgpath.evaluation.metrics import classification_metrics
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")
@@ -58,9 +58,10 @@ def test_a_site_with_one_class_has_no_auc_or_mcc():
     assert found["auc_ovr"] is found["auc_ovo"] is found["mcc"] is found["per_class"]["b"]["recall"] is None
 
 
-@pytest.mark.parametrize("decimals", [0, 1, 8])
-def test_roc_points_equal_scikit_learns(decimals):
-    random = np.random.default_rng(decimals)
-    is_positive, scores = random.random(80) < 0.3, random.random(80).round(decimals)
-    expected = reference.roc_curve(is_positive, scores, drop_intermediate=False)[:2]
-    assert np.array(roc_points(is_positive, scores)) == pytest.approx(np.array(expected))
+def test_two_classes_by_hand():
+    probabilities = np.array([[0.9, 0.1], [0.6, 0.4], [0.3, 0.7], [0.6, 0.4], [0.2, 0.8]])
+    found = classification_metrics(np.array([0, 0, 0, 1, 1]), probabilities.argmax(1), probabilities, "ab")
+    assert found["confusion"] == [[2, 1], [1, 1]]
+    assert found["balanced_accuracy"] == pytest.approx((2 / 3 + 1 / 2) / 2)
+    assert found["mcc"] == pytest.approx(1 / 6)
+    assert found["auc_ovr"] == pytest.approx(4.5 / 6) == found["auc_ovo"]
