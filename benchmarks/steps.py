@@ -16,7 +16,7 @@ from statistics import median
 
 import torch
 
-from dgpath.training.runtime import choose_device, has_bfloat16
+from dgpath.training.runtime import choose_device, fastest_precision
 from memory import own_peak_megabytes
 from step_contenders import Shape, dgpath_step, domainbed_step, plain_masf_step, plain_step
 
@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="also time train.compile")
     args = parser.parse_args()
     args.device = choose_device(args.device)
-    args.precision = "bf16" if has_bfloat16(args.device) else "fp32"
+    args.precision = fastest_precision(args.device)
     for name in args.only or parts:
         parts[name](args)
 

@@ -8,7 +8,7 @@ from dgpath.bench.options import Selection
 from dgpath.bench.prepared import Prepared, load_prepared
 from dgpath.data.cohort import ItemKind
 from dgpath.training.card import Geometry, ModelCard, Spec
-from dgpath.training.runtime import Runtime, has_bfloat16
+from dgpath.training.runtime import Runtime, fastest_precision
 
 RUN_FORMAT = 1
 RUN_FILE = "run.json"
@@ -34,7 +34,7 @@ class Shared:
     @property
     def runtime(self) -> Runtime:
         """Settled in the job: a cluster's nodes differ from the machine that submits."""
-        automatic = "bf16" if has_bfloat16(self.device) else "fp32"
+        automatic = fastest_precision(self.device)
         return Runtime(self.device, automatic if self.precision == "auto" else self.precision, self.threads)
 
 

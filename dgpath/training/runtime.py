@@ -26,6 +26,14 @@ def has_bfloat16(device: str) -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
+def fastest_precision(device: str) -> str:
+    if not has_bfloat16(device):
+        return "fp32"
+    # A Xeon with AVX512-FP16 is fast in bfloat16 only through AMX, which a virtual machine may hide.
+    lacks_amx = device == "cpu" and not torch.cpu._is_amx_tile_supported()
+    return "fp32" if lacks_amx and torch.ops.mkldnn._is_mkldnn_fp16_supported() else "bf16"
+
+
 @dataclass(frozen=True)
 class Runtime:
     """Where and how a job computes. ``precision`` is ``bf16`` or ``fp32``."""
