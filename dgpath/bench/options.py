@@ -42,7 +42,9 @@ class StudyOptions(Configurable):
     )
     min_class_count: int = option(1, "Score only the classes with this many samples at a site", ge=1)
     fbeta: float = option(1.0, "Beta of the F-beta scores", gt=0)
-    precision: Literal["auto", "bf16", "fp32"] = option("auto", "auto is bf16 where the hardware has it")
+    precision: Literal["auto", "bf16", "fp32"] = option(
+        "auto", "auto is bf16 where the hardware is faster in it"
+    )
     device: Literal["auto", "cpu", "cuda"] = option("auto", "auto is cuda where torch finds it")
     executor: Literal["local", "slurm"] = option("local", "Where jobs run")
     workers: int | None = option(

@@ -121,7 +121,7 @@ def command(
         str | None,
         Option(
             metavar="auto|bf16|fp32",
-            help="auto is bf16 where the hardware has it.",
+            help="auto is bf16 where the hardware is faster in it.",
             rich_help_panel=_EXECUTION,
         ),
     ] = None,

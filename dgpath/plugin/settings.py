@@ -17,7 +17,7 @@ def parse_assignments(assignments: Iterable[str]) -> Tree:
     pairs = {}
     for assignment in assignments:
         path, equals, value = assignment.partition("=")
-        if not equals or "." not in path:
+        if not equals or not path.strip():
             raise InputError(f"--set takes NAME.KEY=VALUE, as in train.lr=1e-4, not '{assignment}'.")
         pairs[path.strip()] = value.strip()
     return pairs

@@ -10,7 +10,7 @@ from torch import Tensor
 from dgpath.data.batches import prefetch
 from dgpath.data.samples import Reader
 from dgpath.training.batch import Output
-from dgpath.training.model import Model
+from dgpath.training.model import FEATURE_CHUNK, Model
 from dgpath.training.runtime import Runtime
 
 
@@ -28,8 +28,14 @@ def read_chunks(reader: Reader, positions: np.ndarray, runtime: Runtime, size: i
     return map(runtime.upload, prefetch(lambda chunk: runtime.stage(reader.read(chunk)), chunks, threads))
 
 
+def _model_chunks(model: Model, reader: Reader, positions: np.ndarray) -> Iterator[Tensor]:
+    # A frozen model reads cached features in a study, and pixels afterwards.
+    is_cached = model._card.is_frozen and len(positions) and reader.read(positions[:1]).ndim == 2
+    return read_chunks(reader, positions, model._runtime, FEATURE_CHUNK if is_cached else model._chunk_size)
+
+
 def patch_outputs(model: Model, reader: Reader, positions: np.ndarray) -> Iterator[Output]:
-    return map(model._infer_singly, read_chunks(reader, positions, model._runtime, model._chunk_size))
+    return map(model._infer_singly, _model_chunks(model, reader, positions))
 
 
 def score_patches(model: Model, reader: Reader, positions: np.ndarray) -> np.ndarray:
@@ -44,8 +50,7 @@ def score_slide(model: Model, reader: Reader, start: int, count: int) -> SlideSc
     if model._bag_size is None:
         patches = score_patches(model, reader, positions)
         return SlideScore(model._aggregator.aggregate(patches), patches, None)
-    chunks = read_chunks(reader, positions, model._runtime, model._chunk_size)
-    bag = torch.cat([model.eval()._encode(chunk) for chunk in chunks])
+    bag = torch.cat([model.eval()._encode(chunk) for chunk in _model_chunks(model, reader, positions)])
     probabilities = model._infer(bag[None]).logits.softmax(1)[0]
     return SlideScore(_finite(probabilities.cpu().numpy()), None, model._attention(bag).cpu().numpy())
 

@@ -28,6 +28,7 @@ from dgpath.training.weights import plain_tensors
 
 MODEL_FORMAT = 1
 CARD_FILE, WEIGHTS_FILE, BACKBONE_FILE = "model.json", "model.safetensors", "backbone.safetensors"
+FEATURE_CHUNK = 4096  # rows of features in one forward pass
 
 
 class Model(nn.Module):
@@ -107,7 +108,8 @@ class Model(nn.Module):
 
     @property
     def _chunk_size(self) -> int:
-        return self._runtime.chunk_size(self._card.geometry.input_size) if self._card.geometry else 4096
+        geometry = self._card.geometry
+        return self._runtime.chunk_size(geometry.input_size) if geometry else FEATURE_CHUNK
 
     def _prepare(self, samples: Tensor) -> Tensor:
         """Patches, features or bags on the device → the algorithm's input."""

@@ -12,7 +12,7 @@ from dgpath.data.batches import BalancedSampler, prefetch, read_units
 from dgpath.data.samples import Units
 from dgpath.seeding import stream
 from dgpath.training.batch import Batch
-from dgpath.training.model import Model
+from dgpath.training.model import FEATURE_CHUNK, Model
 
 _SCALER_SAMPLES = 4096
 _BAGS_PER_PASS = 8
@@ -83,7 +83,7 @@ class SourceData:
         # Bags are large, so that their number is bounded by the memory they take as well.
         limit = min(limit, max(32, 2**17 // model._bag_size)) if model._bag_size else limit
         units = self._validation.even_sample(limit, rng, whole=is_bags)
-        size = _BAGS_PER_PASS if is_bags else 4096 if model.scaler else model._chunk_size
+        size = _BAGS_PER_PASS if is_bags else FEATURE_CHUNK if model.scaler else model._chunk_size
         chunks = (np.arange(at, min(at + size, len(units))) for at in range(0, len(units), size))
         return [self._stage(units.take(chunk), rng, augmented=False) for chunk in chunks]
 
