@@ -1,16 +1,13 @@
 """Tables of predictions."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 
 from dgpath.bench.sites import by_slide
 from dgpath.data.samples import Reader, expand
+from dgpath.evaluation.rows import ROW_COLUMNS, with_probabilities
 from dgpath.training.inference import score_patches, score_slide
 from dgpath.training.model import Model
-
-ROW_COLUMNS = ["id", "patient", "slide", "label", "site"]
 
 
 def predict_rows(model: Model, reader: Reader, items: pd.DataFrame) -> pd.DataFrame:
@@ -19,9 +16,7 @@ def predict_rows(model: Model, reader: Reader, items: pd.DataFrame) -> pd.DataFr
         rows = by_slide(items)
         spans = zip(rows["start"], rows["count"], strict=True)
         scores = [score_slide(model, reader, start, count).probabilities for start, count in spans]
-        return with_probabilities(
-            rows[ROW_COLUMNS], np.reshape(scores, (-1, len(model.classes))), model.classes
-        )
+        return with_probabilities(rows, np.reshape(scores, (-1, len(model.classes))), model.classes)
     starts, counts = items["start"].to_numpy(), items["count"].to_numpy()
     positions = expand(starts, counts)
     rows = items.iloc[np.repeat(np.arange(len(items)), counts)][ROW_COLUMNS]
@@ -32,9 +27,3 @@ def predict_rows(model: Model, reader: Reader, items: pd.DataFrame) -> pd.DataFr
             for slide, number in zip(rows["id"], positions - np.repeat(starts, counts), strict=True)
         ]
     return with_probabilities(rows, score_patches(model, reader, positions), model.classes)
-
-
-def with_probabilities(rows: pd.DataFrame, probabilities: np.ndarray, classes: Sequence[str]) -> pd.DataFrame:
-    columns = {f"p_{name}": probabilities[:, at].astype(float).round(8) for at, name in enumerate(classes)}
-    predicted = np.array(classes, object)[probabilities.argmax(1)]
-    return rows.reset_index(drop=True).assign(predicted=predicted, **columns)

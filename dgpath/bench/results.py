@@ -14,9 +14,9 @@ import dgpath
 from dgpath.bench.arms import BASELINE
 from dgpath.bench.jobs import RUN_FILE, RUN_FORMAT, RunJob
 from dgpath.bench.plan import Plan
-from dgpath.bench.predictions import ROW_COLUMNS
 from dgpath.bench.run import PRETRAINED_EMBEDDINGS
 from dgpath.bench.sites import OpenSites, by_slide
+from dgpath.evaluation.rows import ROW_COLUMNS
 from dgpath.evaluation.scoring import score_study
 from dgpath.executors.local import available_cores
 from dgpath.files import read_versioned_json

@@ -13,12 +13,12 @@ from dgpath.data.patch_files import PatchFiles
 from dgpath.data.samples import FlatReader, Reader
 from dgpath.data.stored_patches import StoredPatches
 from dgpath.errors import InputError
+from dgpath.evaluation.rows import with_probabilities
 from dgpath.prediction.patch_map import PatchMap, Places
 from dgpath.slides.store import PatchStore
 from dgpath.training.inference import SlideScore, score_patches, score_slide
 from dgpath.training.model import Model
 
-_COLUMNS = ["id", "patient", "slide", "label", "site"]
 _LOOSE_PATCHES = 2048
 
 
@@ -130,12 +130,7 @@ class Scorer:
         return FlatReader(PatchFiles(rows["path"].to_numpy(object), self._model.patch_size))
 
     def _table(self, rows: pd.DataFrame, probabilities: np.ndarray) -> pd.DataFrame:
-        classes = self._model.classes
-        columns = {
-            f"p_{name}": probabilities[:, at].astype(float).round(8) for at, name in enumerate(classes)
-        }
-        predicted = np.array(classes, object)[probabilities.argmax(1)]
-        return rows[_COLUMNS].reset_index(drop=True).assign(predicted=predicted, **columns)
+        return with_probabilities(rows, probabilities, self._model.classes)
 
     def _leave_out(self, index: pd.Index, status: str, reason: str) -> None:
         self._items.loc[index, ["status", "patches", "reason"]] = status, 0, reason

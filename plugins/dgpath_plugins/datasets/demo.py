@@ -51,7 +51,7 @@ class Demo(Dataset):
 
     name = "demo"
 
-    patients: int = option(8, "Patients for each hospital and subtype", ge=1, le=1000)
+    patients: int = option(9, "Patients for each hospital and subtype", ge=1, le=1000)
     seed: int = option(0, "Seed of the drawing", ge=0)
 
     def load(self, folder: Path) -> Cohort:
