@@ -55,7 +55,8 @@ def _site_probe(gram: np.ndarray, site: np.ndarray, label: np.ndarray, slide: np
         # Each site weighs the same, however many samples it has.
         penalty = np.bincount(site[train])[site[train]] * targets.shape[1] / train.sum()
         weights = solve(kernel[np.ix_(train, train)] + np.diag(penalty), targets[train], assume_a="pos")
-        guess[test] = (kernel[np.ix_(test, train)] @ weights).argmax(1)
+        # Rounded, or with collapsed features the solver's last digits would break the ties.
+        guess[test] = (kernel[np.ix_(test, train)] @ weights).round(9).argmax(1)
     return float((np.bincount(site, guess == site) / np.bincount(site)).mean())
 
 

@@ -27,6 +27,7 @@ def register_algorithms(register: Register) -> None:
         fishr="Fishr",
         sd="SpectralDecoupling",
         swad="SWAD",
+        recommended="Recommended",
         rmdl="RMDL",
         logistic="Logistic",
         knn="NearestNeighbours",
