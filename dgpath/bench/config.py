@@ -45,7 +45,8 @@ def as_tree(values: Mapping[str, Any]) -> Tree:
             continue
         name = key.lower().replace("-", "_")
         if name not in _SECTION_OF:
-            raise unknown_name("study option", key, _SECTION_OF)
+            unknown = unknown_name("study option", key, _SECTION_OF)
+            raise InputError(f"{unknown} Other options go by NAME.KEY, as in train.lr or masf.beta1.")
         layers.append({_SECTION_OF[name]: {name: value}})
     return merge(*layers)
 

@@ -70,9 +70,8 @@ def _from_dataset(data: str | Path, settings: Settings, cache: Path) -> Cohort |
             return _from_dataset(str(data), settings, cache)
         hint = f" {unknown_name('dataset', str(data), names)}" if path.stem == str(data) else ""
         raise InputError(f"There is no file or folder {data}. Check the path.{hint}")
-    path = (
-        path.parent if path.name == "metadata.csv" else path
-    )  # A dataset's own table stands for its folder.
+    if path.name == "metadata.csv":  # A dataset's own table stands for its folder.
+        path = path.parent
     name = _recognising_dataset(path)
     return settings.create("dataset", name).load(path.resolve()) if name else None
 
@@ -91,7 +90,7 @@ def _recognising_dataset(path: Path) -> str | None:
 
 def _from_files(data: Path | pd.DataFrame, options: TableOptions, labelled: bool) -> Cohort:
     warnings: list[str] = []
-    name = "table" if isinstance(data, pd.DataFrame) else data.resolve().name
+    name = "table" if isinstance(data, pd.DataFrame) else _name_of(data.resolve())
     if isinstance(data, Path) and labelled and (data / "manifest.csv").is_file():
         data = data / "manifest.csv"
     if isinstance(data, Path) and data.is_dir():
@@ -114,6 +113,10 @@ def _from_files(data: Path | pd.DataFrame, options: TableOptions, labelled: bool
     rows = drop_repeats(_mark_missing(rows, numbers), numbers, warnings)
     rows = name_slides(rows, kind != "patches", warnings)
     return Cohort(name, kind, rows.reset_index(drop=True).infer_objects(), warnings)
+
+
+def _name_of(path: Path) -> str:
+    return path.parent.name if path.name == "manifest.csv" else path.name
 
 
 def _mark_missing(rows: pd.DataFrame, numbers: np.ndarray) -> pd.DataFrame:
