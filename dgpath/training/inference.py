@@ -40,8 +40,12 @@ def patch_outputs(model: Model, reader: Reader, positions: np.ndarray) -> Iterat
 
 def score_patches(model: Model, reader: Reader, positions: np.ndarray) -> np.ndarray:
     """(N, classes) probabilities."""
-    pieces = [output.logits.softmax(1).cpu().numpy() for output in patch_outputs(model, reader, positions)]
-    return _finite(np.concatenate(pieces) if pieces else np.empty((0, len(model.classes))))
+    # Filled in place: small pieces kept between the chunks' large tensors would fragment the heap.
+    probabilities, done = np.empty((len(positions), len(model.classes)), np.float32), 0
+    for output in patch_outputs(model, reader, positions):
+        probabilities[done : done + len(output.logits)] = output.logits.softmax(1).cpu().numpy()
+        done += len(output.logits)
+    return _finite(probabilities)
 
 
 @torch.no_grad()
