@@ -30,7 +30,7 @@ def assert_refused(done, out, *phrases):
         ("--algo erm --seeds 0", "seeds cannot be 0"),
         ("--algo erm --set train.lr", "NAME.KEY=VALUE"),
         ("--algo erm --set lr=1", "as in train.lr"),
-        ("--algo erm --set seeds=0", "seeds cannot be 0"),
+        ("--algo erm --set select=best", "'last-step'"),
         ("--algo erm --set train.lrr=1", "Did you mean 'lr'"),
         ("--algo erm --set train.lr=fast", "train.lr cannot be 'fast'"),
         ("--algo erm --set train.lr=nan", "train.lr cannot be 'nan'"),
