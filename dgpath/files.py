@@ -5,7 +5,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -77,6 +77,25 @@ def file_digest(path: Path) -> str:
     """A short key for a file's content."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """What `verify` needs to know of these files."""
+    return {name: file_digest(folder / name) for name in names}
+
+
+def verify(folder: Path, stored: Mapping[str, str] | None, *names: str, fix: str = "Copy it again.") -> None:
+    """Refuse ``names`` (default: all in ``stored``) unless they are as they were written.
+
+    Formats of version 1 have no checksums, so that ``stored`` may be None.
+    """
+    for name, checksum in (stored or {}).items():
+        if names and name not in names:
+            continue
+        if not (folder / name).is_file():
+            raise InputError(f"{folder / name} is missing. {fix}")
+        if file_digest(folder / name) != checksum:
+            raise InputError(f"{folder / name} was cut short or changed after dgpath wrote it. {fix}")
 
 
 def safe_name(text: str) -> str:

@@ -1,22 +1,25 @@
 """The `dgpath` command. Each command imports what it needs only when it runs, so that help is quick."""
 
 import io
+import pkgutil
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 from rich.text import Text
 
 import dgpath
-from dgpath.cli import bench, check_plugin, fetch, inspect, new_plugin, plugins, predict, report, tile
+import dgpath.cli
 from dgpath.console import make_console
 from dgpath.errors import InputError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-for _command in (bench, tile, inspect, fetch, report, predict, plugins, new_plugin, check_plugin):
-    app.command(_command.__name__.rpartition(".")[2].replace("_", "-"))(_command.command)
+for _module in pkgutil.iter_modules(dgpath.cli.__path__):
+    if _module.name not in ("app", "flags"):
+        app.command(_module.name.replace("_", "-"))(import_module(f"dgpath.cli.{_module.name}").command)
 
 
 def _show_version(wanted: bool) -> None:

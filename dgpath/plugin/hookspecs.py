@@ -21,6 +21,8 @@ KINDS = {
     "transform": "transforms",
     "aggregator": "aggregators",
     "dataset": "datasets",
+    "protocol": "protocols",
+    "adapter": "adapters",
 }
 
 
@@ -67,3 +69,13 @@ def register_aggregators(register: Register) -> None:
 @hookspec
 def register_datasets(register: Register) -> None:
     """Add `Dataset` classes: a name → a cohort."""
+
+
+@hookspec
+def register_protocols(register: Register) -> None:
+    """Add `Protocol` classes: a cohort and a seed → folds."""
+
+
+@hookspec
+def register_adapters(register: Register) -> None:
+    """Add `Adapter` classes: a model and a new site's slides, a few of them labelled → a model."""

@@ -1,1 +1,25 @@
 """Algorithms, one to a file."""
+
+PLUGINS = {
+    "erm": "erm:ERM",
+    "masf": "masf:MASF",
+    "coral": "coral:CORAL",
+    "mmd": "mmd:MMD",
+    "dann": "dann:DANN",
+    "irm": "irm:IRM",
+    "vrex": "vrex:VREx",
+    "groupdro": "groupdro:GroupDRO",
+    "mixup": "mixup:Mixup",
+    "mldg": "mldg:MLDG",
+    "fish": "fish:Fish",
+    "fishr": "fishr:Fishr",
+    "sd": "sd:SpectralDecoupling",
+    "swad": "swad:SWAD",
+    "recommended": "recommended:Recommended",
+    "rmdl": "rmdl:RMDL",
+    "logistic": "logistic:Logistic",
+    "knn": "knn:NearestNeighbours",
+    "svm": "svm:SVM",
+    "tree": "tree:DecisionTree",
+    "forest": "forest:RandomForest",
+}

@@ -1,1 +1,7 @@
 """Datasets, one to a file."""
+
+PLUGINS = {
+    "demo": "demo:Demo",
+    "camelyon17": "camelyon17:Camelyon17",
+    "tcga-rcc": "tcga_rcc:TcgaRcc",
+}

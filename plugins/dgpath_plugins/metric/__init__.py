@@ -1,1 +1,7 @@
 """Metric losses, one to a file."""
+
+PLUGINS = {
+    "triplet": "triplet:SemiHardTriplet",
+    "contrastive": "contrastive:Contrastive",
+    "supcon": "supcon:SupCon",
+}

@@ -1,0 +1,16 @@
+"""What a cohort predicts: a class, a number, or a time to an event. Importing it needs no torch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dgpath.targets.base import Target
+from dgpath.targets.classification import Classification
+from dgpath.targets.regression import Regression
+from dgpath.targets.survival import Survival
+
+TARGETS: dict[str, type[Target]] = {cls.task: cls for cls in (Classification, Regression, Survival)}
+
+
+def target_from_spec(spec: Mapping[str, Any]) -> Target:
+    """The target that `Target.spec` describes."""
+    return TARGETS[spec["task"]](**{key: value for key, value in spec.items() if key != "task"})

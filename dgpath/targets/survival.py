@@ -1,0 +1,91 @@
+"""A time to an event, or to the end of follow-up, for each sample."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+
+from dgpath.targets.base import Target
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Survival(Target):
+    """The head predicts a log hazard. A risk above ``threshold``, the sources' median, counts as high."""
+
+    task = "survival"
+    columns = ("time", "event")
+    verdict_metrics = ("concordance",)
+
+    median_event_time: float
+    threshold: float = 0.0
+
+    @classmethod
+    def of(cls, rows: pd.DataFrame) -> Self:
+        times = rows["time"].to_numpy(float)[rows["event"].to_numpy(float) == 1]
+        return cls(float(np.median(times)) if len(times) else 0.0)
+
+    @property
+    def stratum_names(self) -> list[str]:
+        return ["no event", "late event", "early event"]
+
+    @property
+    def output_names(self) -> list[str]:
+        return ["risk"]
+
+    def strata(self, rows: pd.DataFrame) -> np.ndarray:
+        is_early = rows["time"].to_numpy(float) <= self.median_event_time
+        return rows["event"].to_numpy(float).astype(np.int64) * (1 + is_early)
+
+    def encode(self, rows: pd.DataFrame) -> np.ndarray:
+        """Time, event and the row's own site: sites that train as one domain keep their own risk sets."""
+        sites = pd.factorize(rows["site"], sort=True)[0]
+        return np.column_stack([rows[["time", "event"]].to_numpy(float), sites]).astype(np.float32)
+
+    def loss(self, outputs: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Cox's partial likelihood for each event, with Breslow's ties and risk sets within a site."""
+        import torch
+
+        time, event, site = targets.double().unbind(1)
+        # One key orders the rows by site, and within it from the longest time down.
+        span = time.max() + 1
+        key, order = (site * 2 * span - time).sort()
+        risk = outputs[..., order, 0].double()
+        weights = torch.ones_like(key) if weights is None else weights[..., order].double()
+        risk = risk - risk.detach().amax(-1, keepdim=True)
+        totals = torch.nn.functional.pad((weights * risk.exp()).cumsum(-1), (1, 0))
+        first = torch.searchsorted(key, (site[order] * 2 - 1) * span)
+        at_risk = totals[..., torch.searchsorted(key, key, right=True)] - totals[..., first]
+        events = weights * event[order]
+        terms = events * (at_risk.clamp_min(1e-30).log() - risk)
+        return (terms.sum(-1) / events.sum(-1).clamp_min(1e-12)).to(outputs.dtype)
+
+    def decode(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs
+
+    def prediction_columns(self, values: np.ndarray) -> dict[str, Any]:
+        risk = values[:, 0].astype(float)
+        return {"risk": risk, "high_risk": (risk > self.threshold).astype(int)}
+
+    def selection_score(
+        self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, metric: str
+    ) -> float:
+        time, event, site = targets.T
+        agreeing = pairs = 0.0
+        for members in (site == each for each in np.unique(site)):
+            times, risk, had_event = time[members], outputs[members, 0], event[members] == 1
+            comparable = times[had_event, None] < times
+            agreeing += (comparable * (np.sign(risk[had_event, None] - risk) + 1)).sum() / 2
+            pairs += comparable.sum()
+        return float(agreeing / pairs) if pairs else 0.5
+
+    def calibrated(self, values: np.ndarray) -> Self:
+        return replace(self, threshold=float(np.median(values)))
+
+    def shortfall(self, rows: pd.DataFrame) -> str | None:
+        return None if rows["event"].to_numpy(float).any() else "have no events"

@@ -1,0 +1,3 @@
+"""Ways to adapt a model to a new site."""
+
+PLUGINS: dict[str, str] = {}

@@ -1,0 +1,3 @@
+"""Ways to split a cohort into folds."""
+
+PLUGINS: dict[str, str] = {}
