@@ -34,6 +34,15 @@ def fastest_precision(device: str) -> str:
     return "fp32" if lacks_amx and torch.ops.mkldnn._is_mkldnn_fp16_supported() else "bf16"
 
 
+@contextmanager
+def explain_out_of_memory(advice: str) -> Iterator[None]:
+    """Turn a GPU's lack of memory into an `InputError`. ``advice`` is a sentence that names the flags."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(f"The GPU ran out of memory. {advice}") from error
+
+
 @dataclass(frozen=True)
 class Runtime:
     """Where and how a job computes. ``precision`` is ``bf16`` or ``fp32``."""
