@@ -1,0 +1,21 @@
+"""Pages from the templates beside this file."""
+
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from dgpath.report import units
+
+
+def render(template: str, /, **values: Any) -> str:
+    """The page that the file ``template`` makes of ``values``. All text in them is escaped."""
+    environment = Environment(
+        loader=PackageLoader("dgpath.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(percent=units.percent, decimal=units.decimal)
+    environment.filters.update(counted=units.counted, whole=units.whole)
+    return environment.get_template(template).render(values)
