@@ -3,8 +3,9 @@
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,9 +23,17 @@ def spelling_key(text: str) -> str:
     return plain[:-2] if plain.endswith(".0") and plain[:-2].isdecimal() else plain.removesuffix(".") or plain
 
 
+def map_distinct(texts: pd.Series, change: Callable[[Any], Any], dtype: Any = object) -> pd.Series:
+    """``change`` of each of ``texts``, worked out once for each distinct one."""
+    codes, distinct = pd.factorize(texts, use_na_sentinel=False)
+    return pd.Series(np.array([change(text) for text in distinct], dtype)[codes], texts.index, dtype)
+
+
 def merge_spellings(rows: pd.DataFrame, warnings: list[str]) -> pd.DataFrame:
     """Give each site, label and patient its most frequent spelling."""
     for role in ("site", "label", "patient"):
+        if pd.api.types.is_numeric_dtype(rows[role]):
+            continue
         spellings = defaultdict(list)
         counts = rows[role].value_counts()
         for text in counts.index:
@@ -76,7 +85,7 @@ def drop_repeats(rows: pd.DataFrame, numbers: np.ndarray, warnings: list[str]) -
     if files.empty:
         return rows
     repeated = rows.loc[files.index]
-    for role in ("label", "site", "patient"):
+    for role in repeated.columns.intersection(["label", "site", "patient", "time", "event"]):
         if len(torn := files[repeated[role].groupby(files).transform("nunique") > 1]):
             same = repeated[files == torn.iloc[0]]
             listed = [f"row {n} ({name}: '{text}')" for n, name, text in same[["id", role]].itertuples()]

@@ -13,6 +13,9 @@ from dgpath.data.cohort import Cohort, ItemKind
 from dgpath.data.discovery import KNOWN_SUFFIXES, kind_of
 from dgpath.data.folders import read_folder, unlabelled_rows
 from dgpath.data.manifest import read_manifest
+from dgpath.data.outcomes import check_classes, read_outcomes
+from dgpath.data.refining import refine_cohort
+from dgpath.data.selection import LISTED_SITE, keep_listed_sites, select
 from dgpath.data.table_options import TableOptions
 from dgpath.data.wording import counted, some
 from dgpath.errors import InputError, unknown_name
@@ -20,9 +23,11 @@ from dgpath.files import default_cache
 from dgpath.plugin.registry import registry
 from dgpath.plugin.settings import Settings
 
+_COLUMNS = ("id", "path", "site", "label", "patient", "slide", "mpp")
+
 
 def load_cohort(
-    data: str | Path | pd.DataFrame,
+    data: str | Path | pd.DataFrame | Cohort,
     *,
     labelled: bool = True,
     kind: ItemKind | None = None,
@@ -33,21 +38,28 @@ def load_cohort(
 ) -> Cohort:
     """The cohort in a table, in ``<site>/<class>/`` folders, or under a dataset's name.
 
-    With ``labelled=False`` it needs no label or site, and also takes one file or any folder of files.
-    ``kind`` says what the files are, where their suffixes and sizes should not decide. ``table_options`` are
-    ``path_column``, ``label_column``, ``site_column``, ``patient_column``, ``slide_column``, ``clinical`` and
-    ``root``. Missing patches and features are an error unless ``allow_missing``; where any file is missing,
-    ``items`` has a true-or-false column ``missing``.
+    Args:
+        data: A path, a dataset's name, a manifest as a DataFrame, or a cohort to apply the options to.
+        labelled: If false, no label or site is needed, and ``data`` may be one file or any folder of files.
+        kind: What the files are, where their suffixes and sizes should not decide.
+        settings: Dataset plugins' options, and the section ``table``.
+        cache: Where dataset plugins keep their files.
+        allow_missing: Accept missing patch and feature files. Where any file is missing, ``items`` has a
+            true-or-false column ``missing``.
+        table_options: As the flags: ``path_column``, ``label_column``, ``site_column``, ``patient_column``,
+            ``slide_column``, ``clinical``, ``root``, ``task``, ``time_column``, ``event_column``,
+            ``where`` (``["sex=female"]``), ``merge`` (``["label:RCC=ccRCC,pRCC"]``) and ``missing_values``.
     """
     settings = settings or Settings()
     given = {key: value for key, value in {**table_options, "kind": kind}.items() if value is not None}
     options = TableOptions(**settings.section("table") | given)
+    if isinstance(data, Cohort):
+        return refine_cohort(data, options, labelled=labelled)
     if isinstance(data, pd.DataFrame):
         cohort = _from_files(data, options, labelled)
     elif named := _from_dataset(data, settings, cache or default_cache()):
-        cohort = replace(
-            named, items=_mark_missing(named.items, file_numbers(named.items["path"].to_numpy()))
-        )
+        cohort = refine_cohort(named, options, labelled=labelled)
+        cohort.items = _mark_missing(cohort.items, file_numbers(cohort.items["path"].to_numpy()))
     else:
         cohort = _from_files(Path(data).expanduser(), options, labelled)
     if "missing" in cohort.items and cohort.kind != "slides" and not allow_missing:
@@ -89,30 +101,59 @@ def _recognising_dataset(path: Path) -> str | None:
 
 
 def _from_files(data: Path | pd.DataFrame, options: TableOptions, labelled: bool) -> Cohort:
-    warnings: list[str] = []
     name = "table" if isinstance(data, pd.DataFrame) else _name_of(data.resolve())
     if isinstance(data, Path) and labelled and (data / "manifest.csv").is_file():
         data = data / "manifest.csv"
-    if isinstance(data, Path) and data.is_dir():
-        rows = read_folder(data, options.kind, labelled, warnings)
-    elif isinstance(data, Path) and data.suffix.lower() in KNOWN_SUFFIXES:
-        if labelled:
-            raise InputError(
-                f"{data} is one file, with no label or site. Give a manifest with the columns path, label "
-                "and site, or a folder of <site>/<class>/ folders."
-            )
-        rows = unlabelled_rows([data.name], [str(data.parent.resolve() / data.name)])
+    is_folder = isinstance(data, Path) and data.is_dir()
+    if isinstance(data, Path) and (is_folder or data.suffix.lower() in KNOWN_SUFFIXES):
+        cohort = _from_listing(data, options, labelled)
     else:
-        rows = read_manifest(data, options, labelled, warnings)
+        cohort = read_manifest(data, options, labelled)
 
+    rows, warnings = cohort.items, cohort.warnings
     kind = kind_of(rows["path"].to_numpy(), options.kind)
-    if kind != "patches" and isinstance(data, Path) and data.is_dir():
-        rows["slide"] = ""  # A folder within a class names the slide of patches only.
-    rows = merge_spellings(rows[["id", "path", "site", "label", "patient", "slide", "mpp"]], warnings)
+    if kind != "patches" and is_folder:
+        rows = rows.assign(slide="")  # A folder within a class names the slide of patches only.
+    rows = merge_spellings(rows, warnings)
     numbers = file_numbers(rows["path"].to_numpy())
     rows = drop_repeats(_mark_missing(rows, numbers), numbers, warnings)
-    rows = name_slides(rows, kind != "patches", warnings)
-    return Cohort(name, kind, rows.reset_index(drop=True).infer_objects(), warnings)
+    rows = _name_slides_as_listed(rows, kind, warnings)
+    columns = [*_COLUMNS, *(each for each in ("time", "event", "missing") if each in rows)]
+    cohort = replace(
+        cohort,
+        name=name,
+        kind=kind,
+        items=rows[columns].reset_index(drop=True).infer_objects(),
+        covariates=cohort.covariates.loc[rows.index].reset_index(drop=True),
+    )
+    if labelled:
+        check_classes(cohort, refuse=options.task is None and not is_folder)
+    return cohort
+
+
+def _from_listing(data: Path, options: TableOptions, labelled: bool) -> Cohort:
+    warnings: list[str] = []
+    if data.is_dir():
+        rows = read_folder(data, options.kind, labelled, warnings)
+    elif labelled:
+        raise InputError(
+            f"{data} is one file, with no label or site. Give a manifest with the columns path, label "
+            "and site, or a folder of <site>/<class>/ folders."
+        )
+    else:
+        rows = unlabelled_rows([data.name], [str(data.parent.resolve() / data.name)])
+    if labelled and options.task == "survival":
+        raise InputError(f"The folders of {data} give no times or events. For survival, give a manifest.")
+    cohort = select(Cohort("", "slides", keep_listed_sites(rows, options), warnings), options)
+    return read_outcomes(cohort, options.task or cohort.task, labelled)
+
+
+def _name_slides_as_listed(rows: pd.DataFrame, kind: ItemKind, warnings: list[str]) -> pd.DataFrame:
+    """Slide 1 of one site and slide 1 of another stay two slides when ``--merge`` joins the sites."""
+    if LISTED_SITE not in rows:
+        return name_slides(rows, kind != "patches", warnings)
+    listed = merge_spellings(rows.assign(site=rows[LISTED_SITE]), [])
+    return name_slides(listed, kind != "patches", warnings).assign(site=rows["site"])
 
 
 def _name_of(path: Path) -> str:

@@ -1,9 +1,9 @@
 """Tables as people save them: CSV, TSV or xlsx, with any usual separator, a title or empty rows."""
 
 import csv
-import re
 import zipfile
 from array import array
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dgpath.data.wording import UNPRINTABLE
+from dgpath.data.wording import UNPRINTABLE, column_key
 from dgpath.errors import InputError
 from dgpath.spreadsheet import unescape
 
@@ -26,12 +26,13 @@ _HEADER_WITHIN_ROWS = 50
 Rows = Iterable[Sequence[str]]
 
 
-def read_table(path: str | Path, columns: Collection[str] = ()) -> pd.DataFrame:
+def read_table(path: str | Path, columns: Collection[str] = (), *, others: bool = False) -> pd.DataFrame:
     """A CSV, TSV or xlsx file as trimmed text, without empty rows, indexed by a spreadsheet's row numbers.
 
     ``columns`` are the names of interest; they match whatever their case, spaces and punctuation. They pick
     out the header, and only those found are returned, spelt as given here. Without them every column is
-    returned. ``attrs["header"]`` holds the file's own header.
+    returned. With ``others``, so is every column, under its own title. ``attrs["header"]`` holds the
+    file's own header.
     """
     path = Path(path)
     wanted = {column_key(name): name for name in columns}
@@ -39,7 +40,7 @@ def read_table(path: str | Path, columns: Collection[str] = ()) -> pd.DataFrame:
         if path.suffix.lower() in (".xls", ".ods"):
             raise InputError(f"dgpath does not read {path.suffix} files. Save {path} as .xlsx or CSV.")
         reader = _read_workbook if path.suffix.lower() in WORKBOOK_SUFFIXES else _read_text
-        return reader(path, wanted)
+        return reader(path, wanted, others)
     except OSError as error:
         raise InputError(f"Cannot read {path} ({error.strerror or error}). Check the path.") from error
     except UnicodeDecodeError as error:
@@ -47,18 +48,14 @@ def read_table(path: str | Path, columns: Collection[str] = ()) -> pd.DataFrame:
 
 
 def table_from_frame(frame: pd.DataFrame, columns: Collection[str]) -> pd.DataFrame:
-    """What `read_table` gives for the same table in a file."""
+    """What `read_table` gives, with ``others``, for the same table in a file."""
     _check_size("The table", rows=len(frame))
-    rows = ([_as_text(value) for value in row] for row in frame.itertuples(index=False, name=None))
+    rows = ([as_text(value) for value in row] for row in frame.itertuples(index=False, name=None))
     wanted = {column_key(name): name for name in columns}
-    return _collect("the table", [str(name) for name in frame.columns], rows, 1, wanted)
+    return _collect("the table", [str(name) for name in frame.columns], rows, 1, wanted, True)
 
 
-def column_key(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.casefold()) or name
-
-
-def _read_text(path: Path, wanted: dict[str, str]) -> pd.DataFrame:
+def _read_text(path: Path, wanted: dict[str, str], others: bool) -> pd.DataFrame:
     _check_size(path, size=path.stat().st_size)
     with path.open("rb") as binary:
         _check_size(path, rows=sum(block.count(b"\n") for block in iter(lambda: binary.read(2**20), b"")) - 1)
@@ -74,7 +71,7 @@ def _read_text(path: Path, wanted: dict[str, str]) -> pd.DataFrame:
         file.seek(0)
         reader = csv.reader(islice(file, at, None), delimiter=separator, skipinitialspace=True, strict=True)
         try:
-            return _collect(path, next(reader), reader, at + 2, wanted)
+            return _collect(path, next(reader), reader, at + 2, wanted, others)
         except csv.Error as error:
             raise InputError(
                 f"{path} has a stray or unclosed quote at or above line {at + reader.line_num} ({error}). "
@@ -82,12 +79,12 @@ def _read_text(path: Path, wanted: dict[str, str]) -> pd.DataFrame:
             ) from error
 
 
-def _read_workbook(path: Path, wanted: dict[str, str]) -> pd.DataFrame:
+def _read_workbook(path: Path, wanted: dict[str, str], others: bool) -> pd.DataFrame:
     import openpyxl
 
     def rows(sheet: Any) -> Iterator[list[str]]:
         sheet.reset_dimensions()  # Some programs write a wrong size, and openpyxl would stop at it.
-        return ([_as_text(value) for value in row] for row in sheet.iter_rows(values_only=True))
+        return ([as_text(value) for value in row] for row in sheet.iter_rows(values_only=True))
 
     try:
         with zipfile.ZipFile(path) as archive:
@@ -107,7 +104,7 @@ def _read_workbook(path: Path, wanted: dict[str, str]) -> pd.DataFrame:
                     "Put the rows in one sheet, and hide or delete the others."
                 )
             return _collect(
-                path, header, islice(rows(book[title]), at + 1, None), at + 2, wanted, ragged=True
+                path, header, islice(rows(book[title]), at + 1, None), at + 2, wanted, others, ragged=True
             )
     except InputError:
         raise
@@ -115,7 +112,7 @@ def _read_workbook(path: Path, wanted: dict[str, str]) -> pd.DataFrame:
         raise InputError(f"{path} is not a readable workbook ({error}). Save it again as .xlsx.") from error
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return "" if pd.isna(value) is True else str(value)
@@ -147,6 +144,7 @@ def _collect(
     rows: Rows,
     first: int,
     wanted: dict[str, str],
+    others: bool,
     ragged: bool = False,
 ) -> pd.DataFrame:
     header = [name.strip() for name in header]
@@ -156,6 +154,14 @@ def _collect(
         name = wanted.get(column_key(title)) if wanted else title
         if name and places.setdefault(name, place) != place:
             raise InputError(f"{source} has two columns called '{title}'. Rename or delete one.")
+    checked = set(places.values())
+    if others:
+        places = {}
+        seen_titles: Counter[str] = Counter()
+        for place, title in enumerate(header):
+            if title:
+                seen_titles[title] += 1
+                places[title if seen_titles[title] == 1 else f"{title} ({seen_titles[title]})"] = place
 
     columns: list[list[str]] = [[] for _ in places]
     numbers = array("q")
@@ -164,15 +170,20 @@ def _collect(
         numbers.extend(block)
         for column, place in zip(columns, places.values(), strict=True):
             texts = [row[place].strip() for row in block.values()]
-            _check_printable(source, block, texts)
+            if place in checked:
+                _check_printable(source, block, texts)
+            elif not "".join(texts).isprintable():  # A column of notes must not stop a study.
+                texts = [UNPRINTABLE.sub("\ufffd", text) for text in texts]
             column.extend(map(seen.setdefault, texts, texts))
         if len(seen) > 50_000:
             seen.clear()
-    table = pd.DataFrame(index=np.array(numbers))
+    index, series = pd.Index(np.array(numbers)), {}
+    columns.reverse()
     for name in places:
-        table[name] = pd.Series(texts := columns.pop(0), table.index, dtype=object)
+        series[name] = pd.Series(texts := columns.pop(), index, dtype=object)
         if any("'" in text for text in texts):
-            table[name] = unescape(table[[name]]).iloc[:, 0].astype(object)
+            series[name] = unescape(series[name].to_frame("text"))["text"].astype(object)
+    table = pd.DataFrame(series, index, copy=False)
     table.attrs["header"] = [title for title in header if title]
     return table
 

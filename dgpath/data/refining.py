@@ -1,0 +1,77 @@
+"""The table options, applied to a cohort that a dataset plugin or a program has made."""
+
+from dataclasses import replace
+
+import pandas as pd
+
+from dgpath.data.cleaning import map_distinct
+from dgpath.data.cohort import Cohort
+from dgpath.data.outcomes import check_classes, empty_gaps, read_outcomes
+from dgpath.data.roles import first_filled, named_roles, titles_named
+from dgpath.data.selection import select
+from dgpath.data.table_options import TableOptions
+from dgpath.data.tables import as_text
+from dgpath.data.wording import no_column
+from dgpath.errors import InputError
+from dgpath.targets import TARGETS
+
+
+def refine_cohort(cohort: Cohort, options: TableOptions, *, labelled: bool = True) -> Cohort:
+    """A copy of ``cohort`` under the options ``task``, ``where``, ``merge`` and those that name columns.
+
+    With none of them it has the same rows. Apply the options once: a merged value is gone the second time.
+    """
+    task = options.task or cohort.task
+    covariates = pd.DataFrame(
+        {str(title): map_distinct(texts, as_text) for title, texts in cohort.covariates.items()},
+        cohort.items.index,
+    )
+    cohort = replace(cohort, covariates=covariates, warnings=list(cohort.warnings))
+    named = {role: name for role, name in named_roles(options, task).items() if role != "path"}
+    if task == cohort.task and not (named or options.where or options.merge):
+        return cohort
+
+    numbers = pd.RangeIndex(1, len(covariates) + 1)
+    cohort = replace(cohort, items=cohort.items.set_axis(numbers), covariates=covariates.set_axis(numbers))
+    if task != cohort.task:
+        named = {role: role for role in TARGETS[task].columns} | named
+    cohort = _take_columns(cohort, named, task)
+    truth = {role: map_distinct(cohort.items[role], as_text) for role in TARGETS[task].columns}
+    cohort = select(replace(cohort, items=cohort.items.assign(**truth)), options)
+    if named.keys() & truth.keys():
+        cohort = empty_gaps(cohort, task, options.missing_values)
+    cohort = read_outcomes(cohort, task, labelled)
+    if labelled and len(gaps := cohort.items.index[cohort.items["site"] == ""]):
+        raise InputError(f"Row {gaps[0]} of {cohort.name} has no site. Leave such rows out with --where.")
+    if labelled and "label" in named:
+        check_classes(cohort, refuse=options.task is None)
+    return replace(
+        cohort, items=cohort.items.reset_index(drop=True), covariates=cohort.covariates.reset_index(drop=True)
+    )
+
+
+def _take_columns(cohort: Cohort, named: dict[str, str], task: str) -> Cohort:
+    """Give each role the column ``named`` for it. The column that had the role becomes a covariate."""
+    taken, titles = {}, dict(cohort.titles)
+    for role, name in named.items():
+        names = titles_named(role, name, lambda each: each if cohort.find_column(each) else None)
+        if not names and task == cohort.task and cohort.covariates.columns.empty:
+            cohort.warnings.append(f"--{role}-column has no effect: {cohort.name} has no column '{name}'.")
+        elif not names:
+            raise no_column(name, cohort.column_names, f"--{role}-column, in {cohort.name}: ")
+        elif [cohort.find_column(each) for each in names] != [(False, role)]:
+            taken[role] = first_filled([map_distinct(cohort.column(each), as_text) for each in names])
+            titles[role] = name
+    unused = set(TARGETS[cohort.task].columns).difference(TARGETS[task].columns)
+    freed = {
+        cohort.titles.get(role, role): map_distinct(cohort.items[role], as_text)
+        for role in cohort.items.columns.intersection([*taken, *unused])
+    }
+    used = [found[1] for role in taken if (found := cohort.find_column(named[role])) and found[0]]
+    covariates = cohort.covariates.drop(columns=used)
+    return replace(
+        cohort,
+        items=cohort.items.drop(columns=list(unused - {"label"})).assign(**taken),
+        covariates=covariates.assign(**{k: v for k, v in freed.items() if k not in covariates and v.any()}),
+        titles={role: title for role, title in titles.items() if role not in unused},
+    )
