@@ -1,119 +1,100 @@
-"""Intervals for the difference between two arms. docs/verdict.md gives the method and how it was checked."""
+"""Intervals for a score and for a difference. docs/verdict.md gives the method and how it was checked."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable
 
 import numpy as np
 from scipy.special import stdtrit
 
+from dgpath.evaluation.estimate import Estimate, Runs, estimate
+from dgpath.targets.metric import Metric
+
 ALPHA = 0.05
-# Equal scores can differ by their rounding, which must not pass for a difference that is known exactly.
-_ROUNDING = 1e-12
+# Sites of one patient have nothing to resample. Below this share of the mean, a cautious guess does for them.
+_LONE_WEIGHT = 0.25 - 1e-9
 
 
-@dataclass(frozen=True)
-class Jackknife:
-    """One run's score at a site, and what it would be without each of the site's G patients."""
-
-    score: float
-    without: np.ndarray  # (G,)
-    shares: np.ndarray  # (G,): each patient's weight in the score
+def is_bounded(metric: Metric) -> bool:
+    """Whether a metric that a verdict can be about runs from 0 to 1."""
+    return metric.unit != "label"
 
 
-def jackknife(hits: np.ndarray, totals: np.ndarray) -> Jackknife:
-    """From right and total samples per patient and class, both (G, C). The score is the mean class recall.
-
-    With one column for all classes, that is plain accuracy.
-    """
-    present = totals.any(0)
-    hits, totals = hits[:, present], totals[:, present]
-    remaining = totals.sum(0) - totals
-    recalls = (hits.sum(0) - hits) / np.maximum(remaining, 1)
-    return Jackknife(
-        score=float((hits.sum(0) / totals.sum(0)).mean()),
-        without=recalls.sum(1) / np.maximum((remaining > 0).sum(1), 1),
-        shares=(totals / totals.sum(0)).mean(1),
-    )
+def can_resample(found: Estimate) -> bool:
+    return sum(site.weight for site in found.sites.values() if site.patients == 1) < _LONE_WEIGHT
 
 
-@dataclass(frozen=True)
-class SiteDifference:
-    """An arm minus its baseline at one site, with the variance that its patients and its seeds give it."""
-
-    delta: float
-    patients: int
-    concentration: float  # The sum of the patients' squared weights: 1 / patients, where they weigh the same.
-    patient_variance: float
-    patient_freedom: float
-    seed_deviations: dict[int, float]  # Scaled so that their squares sum to the variance from seeds.
-    overlap: float  # The variance that both count: patients whose result changes from seed to seed.
-
-
-def site_difference(pairs: Mapping[int, tuple[Jackknife, Jackknife]]) -> SiteDifference:
-    """From the runs of (arm, baseline) by seed."""
-    deltas = np.array([arm.score - baseline.score for arm, baseline in pairs.values()])
-    without = np.array([arm.without - baseline.without for arm, baseline in pairs.values()])
-    for differences in (deltas, without):
-        differences[np.abs(differences) < _ROUNDING] = 0
-    shares = next(iter(pairs.values()))[0].shares
-    seeds, patients = without.shape
-    delta = float(deltas.mean())
-    influence = (without - without.mean(1, keepdims=True)) * np.sqrt((patients - 1) / patients)
-    seed_scale = max(seeds * (seeds - 1), 1)
-    # As in McNemar's test, the spread is taken around no difference. Otherwise three patients who happen to
-    # agree would give an interval of no width.
-    patient_variance = (influence.mean(0) ** 2).sum() + delta**2 * (shares**2).sum()
-    # Where a few patients carry a rare class, the variance is known only as well as those few allow.
-    effective_patients = (shares**2).sum() ** 2 / (shares**4).sum()
-    return SiteDifference(
-        delta=delta,
-        patients=patients,
-        concentration=float((shares**2).sum()),
-        patient_variance=float(patient_variance) if patients > 1 else 0.0,
-        patient_freedom=max(float(effective_patients) - 1, 1.0),
-        seed_deviations=dict(zip(pairs, (deltas - delta) / np.sqrt(seed_scale), strict=True)),
-        overlap=float(((influence - influence.mean(0)) ** 2).sum() / seed_scale),
-    )
+def score_interval(runs: Runs, metric: Metric) -> tuple[float | None, float | None, float | None]:
+    """An arm's own mean over ``runs``, and the low and high end of its interval for these sites."""
+    found = estimate(runs)
+    if found is None or not can_resample(found):
+        return found and found.value, None, None
+    score, (variance, freedom) = found.value, _variance(found)
+    quantile = _quantile(freedom, ALPHA)
+    if not is_bounded(metric):
+        factor = float(np.exp(quantile * np.sqrt(variance) / score)) if score else 1.0  # Errors are skewed.
+        return score, score / factor, score * factor
+    # Wilson's interval at the sample size that would give this variance, which is never more than the samples
+    # are worth: a small site with no error yet is not known to be perfect.
+    spread = score * (1 - score)
+    if variance > 0 and spread > 1e-9:
+        per_sample = max(variance / spread, sum(site.sample_concentration for site in found.sites.values()))
+    else:
+        per_sample = sum(site.concentration for site in found.sites.values())
+    pull = quantile**2 * per_sample
+    centre, margin = score + pull / 2, float(np.sqrt(pull * max(spread, 0) + pull**2 / 4))
+    low, high = (centre - margin) / (1 + pull), (centre + margin) / (1 + pull)
+    return score, min(max(low, 0.0), score), max(min(high, 1.0), score)
 
 
-def these_sites_margin(sites: Sequence[SiteDifference], alpha: float) -> float | None:
-    """Half the width of the interval for the mean over these very sites; None without patients."""
-    if any(site.patients == 1 for site in sites):
+def these_sites_margin(found: Estimate, alpha: float, bounded: bool = True) -> float | None:
+    """Half the width of the interval for a difference at these very sites; None without patients."""
+    if not can_resample(found):
         return None
-    from_patients = np.array([site.patient_variance for site in sites])
-    from_seeds = _seed_variance(sites)
-    variance = from_patients.sum() + from_seeds
-    if variance == 0:
+    variance, freedom = _variance(found)
+    if variance == 0 and bounded:
         # No patient tells the arms apart. This is the largest share of such patients that so many could miss.
-        return 1 - (alpha / 2) ** (sum(site.concentration for site in sites) / len(sites) ** 2)
-    # Satterthwaite's degrees of freedom. The patients pin down the overlap; the rest hangs on a few seeds.
+        return 1 - (alpha / 2) ** sum(site.concentration for site in found.sites.values())
+    return float(_quantile(freedom, alpha) * np.sqrt(variance))
+
+
+def new_site_margin(found: Estimate, alpha: float, bounded: bool = True) -> float | None:
+    """Half the width of the t-interval over the sites' differences; None where nothing varies to go by."""
+    if len(found.sites) < 2:
+        return None
+    weights = np.array([site.weight for site in found.sites.values()])
+    between = sum(site.residual**2 for site in found.sites.values())
+    between = between or found.value**2 * (weights**2).sum()  # A tie is not certainty.
+    freedom = max((weights**2).sum() ** 2 / (weights**4).sum() - 1, 1)
+    # Sites can agree by luck, or through a seed that was lucky at all of them. But we cannot know more about
+    # other sites than about these.
+    margin = float(_quantile(freedom, alpha) * np.sqrt(max(between, _seed_variance(found))))
+    return max(margin, these_sites_margin(found, alpha, bounded) or 0.0) or None
+
+
+def _variance(found: Estimate) -> tuple[float, float]:
+    """The variance from patients and seeds, and Satterthwaite's degrees of freedom for it."""
+    sites = found.sites.values()
+    from_patients, from_seeds = np.array([site.patient_variance for site in sites]), _seed_variance(found)
+    variance = float(from_patients.sum() + from_seeds)
+    # The patients pin down the overlap; the rest hangs on a few seeds.
     seeds_alone = max(from_seeds - sum(site.overlap for site in sites), 0)
     seed_freedom = max(np.mean([len(site.seed_deviations) for site in sites]) - 1, 1)
     patient_freedom = np.array([site.patient_freedom for site in sites])
-    doubt = (from_patients**2 / patient_freedom).sum() + seeds_alone**2 / seed_freedom
-    freedom = variance**2 / doubt if doubt else patient_freedom.sum()
-    return float(_quantile(freedom, alpha) * np.sqrt(variance) / len(sites))
+    unsteadiness = (from_patients**2 / patient_freedom).sum() + seeds_alone**2 / seed_freedom
+    return variance, float(variance**2 / unsteadiness if unsteadiness else patient_freedom.sum())
 
 
-def new_site_margin(sites: Sequence[SiteDifference], alpha: float) -> float | None:
-    """Half the width of the t-interval over the sites' differences; None where nothing varies to go by."""
-    if len(sites) < 2:
-        return None
-    deltas = np.array([site.delta for site in sites])
-    spread = deltas.std(ddof=1) if np.ptp(deltas) > _ROUNDING else abs(deltas[0])  # A tie is not certainty.
-    # Sites can agree by luck, or through a seed that was lucky at all of them. But we cannot know more about
-    # other sites than about these.
-    error = max(spread / np.sqrt(len(sites)), np.sqrt(_seed_variance(sites)) / len(sites))
-    margin = float(_quantile(len(sites) - 1, alpha) * error)
-    return max(margin, these_sites_margin(sites, alpha) or 0.0) or None
-
-
-def _seed_variance(sites: Sequence[SiteDifference]) -> float:
-    """What seeds add to the variance of the sum of the sites' differences."""
-    seeds = sorted({seed for site in sites for seed in site.seed_deviations})
-    deviations = np.array([[site.seed_deviations.get(seed, 0.0) for seed in seeds] for site in sites])
-    # A seed's luck may be its own in each fold, or common to all. Take whichever gives more.
-    return float(max((deviations**2).sum(), (deviations.sum(0) ** 2).sum()))
+def _seed_variance(found: Estimate) -> float:
+    """A seed's luck may be its own at each site, or common to a fold, or to all. Take what gives the most."""
+    by_site = 0.0
+    by_fold: dict[Hashable, float] = defaultdict(float)
+    by_seed: dict[Hashable, float] = defaultdict(float)
+    for site in found.sites.values():
+        for (seed, fold), deviation in site.seed_deviations.items():
+            by_site += deviation**2
+            by_fold[seed, fold] += deviation
+            by_seed[seed] += deviation
+    return max(by_site, *(sum(each**2 for each in sums.values()) for sums in (by_fold, by_seed)))
 
 
 def _quantile(freedom: float, alpha: float) -> float:

@@ -1,90 +1,186 @@
 """From a study's predictions to its metrics, summary and verdicts."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from dgpath.data.wording import some
 from dgpath.evaluation.comparison import compare
-from dgpath.evaluation.intervals import Jackknife, jackknife
-from dgpath.evaluation.metrics import METRIC_NAMES, classification_metrics
-from dgpath.evaluation.summary import summarise
+from dgpath.evaluation.predictions import Predictions
+from dgpath.evaluation.subgroups import subgroup_scores
+from dgpath.evaluation.summary import mean_of, overall_scores, site_scores, worst_scores
+from dgpath.targets import TARGETS, Target
 
-# The columns of predictions.csv and source_predictions.csv that hold text.
-TEXT_COLUMNS = ("algo", "holdout", "id", "patient", "slide", "label", "predicted", "site")
-_RunKey = tuple[str, int, str]
+# The columns of predictions.csv and source_predictions.csv that hold text, where classes are predicted.
+TEXT_COLUMNS = ("algo", "fold", "holdout", "id", "patient", "slide", "label", "predicted", "site")
+
+
+def scoring_target(results: Mapping[str, Any]) -> Target:
+    """The target that scores a study. Studies of format 1 name no task."""
+    return TARGETS[results["config"].get("task", "classification")].for_scoring(results["cohort"]["classes"])
 
 
 def score_study(
     results: dict[str, Any], predictions: pd.DataFrame, source_predictions: pd.DataFrame
 ) -> dict[str, Any]:
-    """A copy of ``results`` with each run's metrics and gap, the summary and the comparisons."""
-    config, classes = results["config"], results["cohort"]["classes"]
-    metric, beta = config["metric"], config["fbeta"]
-    held_out = ScoredRows(predictions, classes, config["min_class_count"])
-    source = ScoredRows(source_predictions, classes)
-    runs = []
-    for run in results["runs"]:
-        key = run["algo"], run["seed"], run["holdout"]
-        metrics, source_metrics = held_out.metrics(key, beta), source.metrics(key, beta)
-        scores = source_metrics[metric], metrics[metric]
-        gap = None if None in scores else scores[0] - scores[1]
-        runs.append(run | {"metrics": metrics, "source_metrics": source_metrics, "gap": gap})
+    """A copy of ``results`` with each run's metrics and gap, the summary, comparisons and subgroups."""
+    config, target = results["config"], scoring_target(results)
+    metric, beta = target.metric_key(config["metric"]), config["fbeta"]
+    facts = target.metrics[metric]
+    held_out = Predictions(
+        predictions.drop(columns="site", errors="ignore"), target, config["min_class_count"]
+    )
+    order = results["holdouts"]
+    rows = {
+        arm["name"]: {
+            site: held_out.arms[arm["name"]][site] for site in order if site in held_out.arms[arm["name"]]
+        }
+        for arm in results["arms"]
+    }
+    fixed = {arm["name"]: arm.get("fixed", False) for arm in results["arms"]}
+    pairs = {
+        (arm["name"], baseline): (fixed[arm["name"]], fixed[baseline])
+        for arm in results["arms"]
+        for baseline in arm["baselines"]
+    }
+    for (arm, baseline), sides in pairs.items():
+        held_out.check_paired(arm, baseline, sides)
 
-    jackknives = dict(held_out.jackknives(by_class=metric == "balanced_accuracy"))
-    by_arm: dict[str, dict[str, dict[int, Jackknife]]] = defaultdict(dict)
-    for run in sorted(runs, key=lambda run: (results["holdouts"].index(run["holdout"]), run["seed"])):
-        if found := jackknives.get((run["algo"], run["seed"], run["holdout"])):
-            by_arm[run["algo"]].setdefault(run["holdout"], {})[run["seed"]] = found
-    pairs = [(arm["name"], baseline) for arm in results["arms"] for baseline in arm["baselines"]]
+    measured = {arm: _measure(held_out, own, beta) for arm, own in rows.items()}
+    runs = _scored_runs(results["runs"], measured, Predictions(source_predictions, target), metric, beta)
+    jackknives = {arm: held_out.jackknives(own, metric) for arm, own in rows.items()}
+    sites = _site_facts(held_out, rows, order)
+    rankable = [site for site, own in sites.items() if own["rankable"]]
+    # An arm that failed at the hardest site would look best if it were averaged over the others.
+    complete = {arm: own if len(own) == len(sites) else {} for arm, own in rows.items()}
+    summary = {}
+    for arm, own in complete.items():
+        by_site = site_scores(held_out, rows[arm], measured[arm], jackknives[arm], metric)
+        scores = overall_scores(held_out, own, measured[arm], jackknives[arm] if own else {}, metric, beta)
+        source_mean = _source_mean([run for run in runs if own and run["algo"] == arm], target)
+        summary[arm] = {
+            "by_site": by_site,
+            **scores,
+            **worst_scores(held_out, by_site, rankable if own else [], metric),
+            "source_mean": source_mean,
+            "gap": _gap(source_mean, scores["mean"], target, metric),
+        }
     comparisons = [
         {"algo": arm, "baseline": baseline, "metric": metric}
-        | compare(by_arm[arm], by_arm[baseline], len(pairs))
-        for arm, baseline in pairs
+        | compare(jackknives[arm], jackknives[baseline], facts, len(pairs), sides)
+        | {
+            "pooled_delta": _minus(summary[arm]["pooled"][metric], summary[baseline]["pooled"][metric]),
+            "samples": sum(sites[site]["samples"] for site in rows[arm] if site in rows[baseline]),
+        }
+        for (arm, baseline), sides in pairs.items()
     ]
-    scored = results | {"runs": runs}
-    return scored | {"summary": summarise(scored), "comparisons": comparisons}
+    by = config.get("by") or [] if any(complete.values()) else []
+    return results | {
+        "config": config | {"metric": metric},
+        "runs": runs,
+        "scoring": {
+            "task": target.task,
+            "metric": metric,
+            "fixed": all(fixed.values()),
+            "notes": _notes(summary, sites, facts.title, metric),
+            "metrics": {key: asdict(each) for key, each in target.metrics.items()},
+            "sites": sites,
+        },
+        "summary": summary,
+        "comparisons": comparisons,
+        "subgroups": [subgroup_scores(held_out, each, complete, pairs, metric) for each in by],
+    }
+
+
+def _measure(predictions: Predictions, rows: Mapping[str, Mapping[int, np.ndarray]], beta: float) -> dict:
+    return {
+        site: {seed: predictions.measure(own, beta) for seed, own in seeds.items()}
+        for site, seeds in rows.items()
+    }
+
+
+def _scored_runs(
+    records: Sequence[dict[str, Any]],
+    measured: Mapping[str, Any],
+    source: Predictions,
+    metric: str,
+    beta: float,
+) -> list[dict[str, Any]]:
+    """The sites of one fold share its model, and so its scores on the sources."""
+    on_sources = {arm: _measure(source, folds, beta) for arm, folds in source.arms.items()}
+    runs = []
+    for run in records:
+        arm, seed, site = run["algo"], run["seed"], run["holdout"]
+        metrics, source_metrics = (
+            found.get(arm, {}).get(key, {}).get(seed) or source.measure(None)
+            for found, key in ((measured, site), (on_sources, run.get("fold", site)))
+        )
+        gap = _gap(source_metrics, metrics, source.target, metric)
+        runs.append(run | {"metrics": metrics, "source_metrics": source_metrics, "gap": gap})
+    return runs
+
+
+def _site_facts(predictions: Predictions, arms: Mapping[str, Any], order: Sequence[str]) -> dict[str, Any]:
+    sites = {}
+    for site in order:
+        if runs := [rows for arm in arms.values() for rows in arm.get(site, {}).values()]:
+            rows = predictions.distinct(runs)
+            sites[site] = predictions.sizes(rows) | predictions.target.describe(predictions.take(rows))
+    return sites
+
+
+def _source_mean(runs: Sequence[dict[str, Any]], target: Target) -> dict[str, float | None]:
+    folds: dict[str, dict[int, Any]] = defaultdict(dict)
+    for run in runs:
+        if run["metrics"]["samples"]:
+            folds[run.get("fold", run["holdout"])][run["seed"]] = run["source_metrics"]
+    return {
+        key: mean_of(mean_of(run[key] for run in seeds.values()) for seeds in folds.values())
+        for key in target.metrics
+    }
+
+
+def _gap(source: Mapping[str, Any], held_out: Mapping[str, Any], target: Target, metric: str) -> float | None:
+    """How much worse the held-out score is."""
+    scores = source[metric], held_out[metric]
+    return _minus(*scores) if target.metrics[metric].higher_is_better else _minus(*reversed(scores))
+
+
+def _minus(first: float | None, second: float | None) -> float | None:
+    return None if first is None or second is None else first - second
+
+
+def _notes(summary: Mapping[str, Any], sites: Mapping[str, Any], title: str, metric: str) -> list[str]:
+    unscored = [
+        site
+        for site in sites
+        if all(arm["by_site"].get(site, {}).get(metric) is None for arm in summary.values())
+    ]
+    if not unscored:
+        return []
+    return [
+        f"No {title} at {some(unscored, 5)}, where there is no pair of samples to rank (one class, or no "
+        "event before another patient's last visit). The mean and the verdicts leave these sites out."
+    ]
 
 
 class ScoredRows:
-    """A table of predictions as arrays, with the rows that count towards each run's score."""
+    """A table of predicted classes as arrays, with the rows that count towards each run's score."""
 
     def __init__(self, table: pd.DataFrame, classes: Sequence[str], min_class_count: int = 1) -> None:
+        predictions = Predictions(table, TARGETS["classification"].for_scoring(classes), min_class_count)
         self.table, self.classes = table, classes
-        self.rows: dict[_RunKey, np.ndarray] = {}
-        if table.empty:
-            return
-        self.label, self.predicted = (
-            pd.Index(classes).get_indexer(table[column]) for column in ("label", "predicted")
-        )
-        self.probabilities = table[[f"p_{name}" for name in classes]].to_numpy(float)
-        for key, rows in table.groupby(["algo", "seed", "holdout"], observed=True).indices.items():
-            common = np.bincount(self.label[rows]) >= min_class_count
-            if len(kept := rows[common[self.label[rows]]]):
-                self.rows[key] = kept
-
-    def metrics(self, key: _RunKey, beta: float) -> dict[str, Any]:
-        if (rows := self.rows.get(key)) is None:
-            return dict.fromkeys([*METRIC_NAMES, "per_class", "confusion"]) | {"samples": 0}
-        return classification_metrics(
-            self.label[rows], self.predicted[rows], self.probabilities[rows], self.classes, beta
-        )
-
-    def jackknives(self, by_class: bool) -> Iterator[tuple[_RunKey, Jackknife]]:
-        """Each run's score without each patient (or slide, where the patient is unknown) in turn."""
-        if not self.rows:
-            return
-        patient, slide = (self.table[column].to_numpy(object) for column in ("patient", "slide"))
-        group = pd.factorize(np.where(patient != "", patient, slide), sort=True)[0]
-        width = len(self.classes) if by_class else 1
-        for key, rows in self.rows.items():
-            # Every run at a site scores the same samples, so the sorted groups line up between runs.
-            members, groups = pd.factorize(group[rows], sort=True)
-            cells = members * width + (self.label[rows] if by_class else 0)
-            hits, totals = (
-                np.bincount(cells, weights, len(groups) * width).reshape(-1, width)
-                for weights in (self.label[rows] == self.predicted[rows], None)
+        self.rows = {
+            (arm, seed, site): rows
+            for arm, sites in predictions.arms.items()
+            for site, seeds in sites.items()
+            for seed, rows in seeds.items()
+        }
+        if self.rows:
+            self.label, self.predicted, self.probabilities = (
+                predictions.arrays[name] for name in ("label", "predicted", "probabilities")
             )
-            yield key, jackknife(hits, totals)

@@ -1,25 +1,18 @@
-"""Each arm's scores: averaged over seeds at each site, then over sites with equal weight."""
+"""An arm's own scores: at each site, their mean, and over all rows together."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from dgpath.evaluation.metrics import METRIC_NAMES
+from dgpath.evaluation.comparison import difference_interval, differences
+from dgpath.evaluation.estimate import Cell, Runs, cell_weights
+from dgpath.evaluation.intervals import score_interval
+from dgpath.evaluation.jackknife import jackknife
+from dgpath.evaluation.predictions import Predictions, RunRows, pooled
 
-
-def summarise(results: dict[str, Any]) -> dict[str, Any]:
-    """{arm: {by_site, mean, worst, worst_site, source_mean, gap}} from runs that have their metrics."""
-    metric = results["config"]["metric"]
-    runs = defaultdict(list)
-    for run in results["runs"]:
-        if run["metrics"]["samples"]:
-            runs[run["algo"], run["holdout"]].append(run)
-    sites = [site for site in results["holdouts"] if any(site == holdout for _, holdout in runs)]
-    return {
-        arm["name"]: _arm_summary({site: runs[arm["name"], site] for site in sites}, metric)
-        for arm in results["arms"]
-    }
+# What `Target.measure` gave for an arm, by site and then by seed.
+Measured = Mapping[str, Mapping[int, dict[str, Any]]]
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:
@@ -28,33 +21,107 @@ def mean_of(values: Iterable[float | None]) -> float | None:
     return fmean(defined) if defined else None
 
 
-def _arm_summary(runs: dict[str, list[dict[str, Any]]], metric: str) -> dict[str, Any]:
-    by_site: dict[str, dict[str, Any]] = {
-        site: {name: mean_of(run["metrics"][name] for run in seeds) for name in METRIC_NAMES}
-        | {
-            "seeds": len(seeds),
-            "sd": stdev(run["metrics"][metric] for run in seeds) if len(seeds) > 1 else None,
-        }
-        for site, seeds in runs.items()
-        if seeds
+def site_scores(
+    predictions: Predictions, rows: RunRows, measured: Measured, runs: Runs, metric: str
+) -> dict[str, dict[str, Any]]:
+    """Each site's metrics averaged over seeds, with its counts and the interval of ``metric``."""
+    metrics, by_site = predictions.target.metrics, {}
+    for site, seeds in measured.items():
+        scores = [run[metric] for run in seeds.values() if run[metric] is not None]
+        _, low, high = score_interval({site: runs[site]}, metrics[metric])
+        by_site[site] = (
+            {key: mean_of(run[key] for run in seeds.values()) for key in metrics}
+            | {"seeds": len(seeds), "sd": stdev(scores) if len(scores) > 1 else None}
+            | predictions.sizes(predictions.distinct(list(rows[site].values())))
+            | {"low": low, "high": high}
+        )
+    return by_site
+
+
+def overall_scores(
+    predictions: Predictions, rows: RunRows, measured: Measured, runs: Runs, metric: str, beta: float
+) -> dict[str, Any]:
+    """The mean and the pooled scores, their intervals, and whether the arm beats a constant guess."""
+    target, metrics, together = predictions.target, predictions.target.metrics, pooled(rows)
+    parts = _parts(predictions, rows, measured)
+    all_rows = [predictions.measure(each, beta) for each in together.get("", {}).values()]
+    scores: dict[str, Any] = {
+        "mean": {key: _mean(parts[key]) for key in metrics},
+        "pooled": {key: mean_of(run[key] for run in all_rows) for key in metrics},
+        **{name: {} for name in ("low", "high", "pooled_low", "pooled_high")},
     }
-    # An arm that failed at the hardest site would look best if it were averaged over the others.
-    sites = list(runs) if len(by_site) == len(runs) else []
-    defined = {
-        name: [by_site[site][name] for site in sites if by_site[site][name] is not None]
-        for name in METRIC_NAMES
-    }
+    for key in dict.fromkeys([metric, *target.interval_metrics]):
+        own = runs if key == metric else predictions.jackknives(rows, key)
+        _, scores["low"][key], scores["high"][key] = score_interval(own, metrics[key])
+        # Rows that cannot be resampled at their sites cannot be once they are pooled.
+        own = predictions.jackknives(together if scores["low"][key] is not None else {}, key)
+        _, scores["pooled_low"][key], scores["pooled_high"][key] = score_interval(own, metrics[key])
+    if all_rows and "per_class" in all_rows[0]:
+        scores["per_class"] = _per_class(predictions, together[""], all_rows, parts["balanced_accuracy"])
+    return scores | {"signal": _signal(predictions, rows, runs, metric, scores["mean"][metric])}
+
+
+def worst_scores(
+    predictions: Predictions, by_site: Mapping[str, Mapping[str, Any]], sites: Sequence[str], metric: str
+) -> dict[str, Any]:
+    """The worst value of each metric among ``sites``, and the site that is worst by ``metric``."""
+    worst = {}
+    for key, facts in predictions.target.metrics.items():
+        scores = {site: by_site[site][key] for site in sites if by_site[site][key] is not None}
+        worst[key] = (min if facts.higher_is_better else max)(scores, key=scores.__getitem__, default=None)
     return {
-        "by_site": by_site,
-        "mean": {name: mean_of(values) for name, values in defined.items()},
-        "worst": {
-            name: (max if name == "calibration_error" else min)(values, default=None)
-            for name, values in defined.items()
-        },
-        "worst_site": min(sites, key=lambda site: by_site[site][metric], default=None),
-        "source_mean": {
-            name: mean_of(mean_of(run["source_metrics"][name] for run in runs[site]) for site in sites)
-            for name in METRIC_NAMES
-        },
-        "gap": mean_of(mean_of(run["gap"] for run in runs[site]) for site in sites),
+        "worst": {key: None if site is None else by_site[site][key] for key, site in worst.items()},
+        "worst_site": worst[metric],
+    }
+
+
+_Parts = dict[Cell, list[tuple[float, float]]]  # Each seed's value and weight.
+
+
+def _parts(predictions: Predictions, rows: RunRows, measured: Measured) -> dict[str, _Parts]:
+    parts: dict[str, _Parts] = defaultdict(lambda: defaultdict(list))
+    for site, seeds in rows.items():
+        for seed, own in seeds.items():
+            for key, part, value, weight in predictions.target.parts(
+                predictions.take(own), measured[site][seed]
+            ):
+                parts[key][site, part].append((value, weight))
+    return parts
+
+
+def _mean(parts: _Parts, only: Hashable = None) -> float | None:
+    cells = {cell: seeds for cell, seeds in parts.items() if only in (None, cell[1])}
+    weights = cell_weights({cell: fmean(weight for _, weight in seeds) for cell, seeds in cells.items()})
+    values = [fmean(value for value, _ in seeds) for seeds in cells.values()]
+    return fmean(values, list(weights.values())) if cells else None
+
+
+def _per_class(
+    predictions: Predictions, seeds: Mapping[int, Any], measured: Sequence[dict[str, Any]], recalls: _Parts
+) -> dict[str, Any]:
+    runs: dict[str, dict[int, Any]] = defaultdict(dict)
+    for seed, rows in seeds.items():
+        for name, tally in predictions.target.class_tallies(predictions.take(rows)):
+            runs[name][seed] = jackknife([("", tally)], predictions.patient[rows])
+    per_class = {}
+    for name, own in measured[0]["per_class"].items():
+        auc, low, high = score_interval({"": runs[name]}, predictions.target.metrics["auc_ovr"])
+        per_class[name] = {"recall": _mean(recalls, name), "auc": auc, "auc_low": low, "auc_high": high}
+        per_class[name]["support"] = own["support"]
+    return per_class
+
+
+def _signal(
+    predictions: Predictions, rows: RunRows, runs: Runs, metric: str, score: float | None
+) -> dict[str, Any] | None:
+    if score is None:
+        return None
+    guesses = predictions.jackknives(rows, metric, predictions.target.constant_guess(predictions.arrays))
+    found = difference_interval(differences(runs, guesses), predictions.target.metrics[metric])
+    if found["basis"] is None:
+        return None
+    return {
+        "reference": round(score - found["delta"], 12),
+        **{key: found[key] for key in ("delta", "low", "high")},
+        "found": found["verdict"] == "better",
     }

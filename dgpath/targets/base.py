@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+
+from dgpath.errors import InputError
+from dgpath.targets.metric import Arrays, Metric, Tally
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,6 +86,70 @@ class Target(ABC):
     def shortfall(self, rows: pd.DataFrame) -> str | None:
         """Why nothing can be learnt from these source rows, if so, as the end of "the source sites ..."."""
         return None
+
+    @classmethod
+    @abstractmethod
+    def for_scoring(cls, classes: Sequence[str]) -> Self:
+        """A target that scores predictions and trains nothing. ``classes`` are the cohort's strata."""
+
+    def including(self, table: pd.DataFrame) -> Self:
+        """The target that can score ``table``, which may hold classes that the sources lack."""
+        return self
+
+    @property
+    @abstractmethod
+    def metrics(self) -> dict[str, Metric]:
+        """Every metric that `measure` gives, by its key in results.json."""
+
+    @classmethod
+    def metric_key(cls, name: str | None) -> str:
+        """The key in `metrics` of what ``--metric`` names; None is the default."""
+        if name is not None and name not in cls.verdict_metrics:
+            choices = ", ".join(cls.verdict_metrics)
+            raise InputError(f"--metric {name} does not go with {cls.task}. Choose from: {choices}.")
+        return name or cls.verdict_metrics[0]
+
+    @property
+    @abstractmethod
+    def number_columns(self) -> list[str]:
+        """The columns of a table of predictions that hold numbers, beside ``seed``."""
+
+    @abstractmethod
+    def arrays(self, table: pd.DataFrame, site: np.ndarray) -> Arrays:
+        """What scoring needs of a table of predictions, whose rows are at the sites coded ``site``."""
+
+    @abstractmethod
+    def constant_guess(self, arrays: Arrays) -> Arrays:
+        """The same rows as predicted without a look at the slides."""
+
+    def counted(self, arrays: Arrays, min_class_count: int) -> np.ndarray:
+        """Which rows of one run at one site count towards its score."""
+        return np.ones(len(arrays["site"]), bool)
+
+    @abstractmethod
+    def measure(self, arrays: Arrays, beta: float = 1.0) -> dict[str, Any]:
+        """All `metrics` of one or more rows, None where undefined, with ``samples`` and any details."""
+
+    @abstractmethod
+    def describe(self, arrays: Arrays) -> dict[str, Any]:
+        """Counts that do not depend on the predictions, and ``rankable``: can this be the worst site?"""
+
+    def parts(self, arrays: Arrays, measured: dict[str, Any]) -> Iterator[tuple[str, Hashable, float, float]]:
+        """(metric, part, value, weight) of ``measured``. A mean averages over sites, then over parts."""
+        return ((key, "", measured[key], 1.0) for key in self.metrics if measured[key] is not None)
+
+    @abstractmethod
+    def tallies(self, arrays: Arrays, metric: str) -> Iterator[tuple[Hashable, Tally]]:
+        """The `parts` of a metric that a verdict can be about, row by row."""
+
+    @property
+    def interval_metrics(self) -> tuple[str, ...]:
+        """The metrics whose mean gets an interval even when the verdict is about another."""
+        return ()
+
+    def class_tallies(self, arrays: Arrays) -> Iterator[tuple[str, Tally]]:
+        """Each class's AUC against the rest."""
+        return iter(())
 
 
 def weighted_mean(values: Tensor, weights: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dgpath.targets.base import Target, weighted_mean
+from dgpath.targets.metric import Arrays, Metric, Tally, mean_tally
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,3 +62,43 @@ class Regression(Target):
 
     def shortfall(self, rows: pd.DataFrame) -> str | None:
         return "have fewer than two different values" if rows["label"].nunique() < 2 else None
+
+    @classmethod
+    def for_scoring(cls, classes: Sequence[str]) -> Self:
+        return cls(0.0, 1.0, [0.0])
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        return {
+            "mae": Metric("mean absolute error", higher_is_better=False, unit="label"),
+            "mae_of_mean": Metric("error of the sources' mean", higher_is_better=False, unit="label"),
+            "correlation": Metric("correlation", unit="index", chance=0.0),
+        }
+
+    @property
+    def number_columns(self) -> list[str]:
+        return ["label", "predicted", "source_mean"]
+
+    def arrays(self, table: pd.DataFrame, site: np.ndarray) -> Arrays:
+        return {"site": site, **{name: table[name].to_numpy(float) for name in self.number_columns}}
+
+    def constant_guess(self, arrays: Arrays) -> Arrays:
+        return arrays | {"predicted": arrays["source_mean"]}
+
+    def measure(self, arrays: Arrays, beta: float = 1.0) -> dict[str, Any]:
+        label, predicted = arrays["label"], arrays["predicted"]
+        # Any two points lie on a line.
+        has_correlation = len(label) > 2 and np.ptp(label) > 0 and np.ptp(predicted) > 0
+        return {
+            "mae": float(np.abs(predicted - label).mean()),
+            "mae_of_mean": float(np.abs(arrays["source_mean"] - label).mean()),
+            "correlation": float(np.corrcoef(label, predicted)[0, 1]) if has_correlation else None,
+            "samples": len(label),
+        }
+
+    def describe(self, arrays: Arrays) -> dict[str, Any]:
+        return {"rankable": True}
+
+    def tallies(self, arrays: Arrays, metric: str) -> Iterator[tuple[Hashable, Tally]]:
+        errors = np.abs(arrays["predicted"] - arrays["label"])
+        yield "", mean_tally(np.arange(len(errors)), errors)

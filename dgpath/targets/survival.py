@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,6 +10,8 @@ import numpy as np
 import pandas as pd
 
 from dgpath.targets.base import Target
+from dgpath.targets.concordance import concordance_tally
+from dgpath.targets.metric import Arrays, Metric, Tally
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -76,16 +79,50 @@ class Survival(Target):
         self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, metric: str
     ) -> float:
         time, event, site = targets.T
-        agreeing = pairs = 0.0
-        for members in (site == each for each in np.unique(site)):
-            times, risk, had_event = time[members], outputs[members, 0], event[members] == 1
-            comparable = times[had_event, None] < times
-            agreeing += (comparable * (np.sign(risk[had_event, None] - risk) + 1)).sum() / 2
-            pairs += comparable.sum()
-        return float(agreeing / pairs) if pairs else 0.5
+        tally = concordance_tally(time, event, outputs[:, 0], site)
+        return tally.value if tally.weight else 0.5
 
     def calibrated(self, values: np.ndarray) -> Self:
         return replace(self, threshold=float(np.median(values)))
 
     def shortfall(self, rows: pd.DataFrame) -> str | None:
         return None if rows["event"].to_numpy(float).any() else "have no events"
+
+    @classmethod
+    def for_scoring(cls, classes: Sequence[str]) -> Self:
+        return cls(0.0)
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        return {"concordance": Metric("concordance", unit="index", chance=0.5)}
+
+    @property
+    def number_columns(self) -> list[str]:
+        return ["time", "event", "risk", "high_risk"]
+
+    def arrays(self, table: pd.DataFrame, site: np.ndarray) -> Arrays:
+        return {"site": site, **{name: table[name].to_numpy(float) for name in ("time", "event", "risk")}}
+
+    def constant_guess(self, arrays: Arrays) -> Arrays:
+        return arrays | {"risk": np.zeros_like(arrays["risk"])}
+
+    def measure(self, arrays: Arrays, beta: float = 1.0) -> dict[str, Any]:
+        tally = concordance_tally(**arrays)
+        return {
+            "concordance": tally.value if tally.weight else None,
+            "samples": len(tally.rows),
+            "events": int(arrays["event"].sum()),
+            "pairs": int(tally.weight),
+        }
+
+    def describe(self, arrays: Arrays) -> dict[str, Any]:
+        measured = self.measure(arrays)
+        return {"rankable": measured["pairs"] > 0, "events": measured["events"], "pairs": measured["pairs"]}
+
+    def parts(self, arrays: Arrays, measured: dict[str, Any]) -> Iterator[tuple[str, Hashable, float, float]]:
+        if measured["pairs"]:
+            yield "concordance", "", measured["concordance"], measured["pairs"]
+
+    def tallies(self, arrays: Arrays, metric: str) -> Iterator[tuple[Hashable, Tally]]:
+        if (tally := concordance_tally(**arrays)).weight:
+            yield "", tally

@@ -1,0 +1,107 @@
+"""A table of predictions, split into runs whose rows line up by id."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dgpath.data.wording import counted, some
+from dgpath.errors import InputError
+from dgpath.evaluation.comparison import Fixed, pairs
+from dgpath.evaluation.estimate import Runs
+from dgpath.evaluation.jackknife import jackknife
+from dgpath.targets import Target
+from dgpath.targets.metric import Arrays
+
+# An arm's positions in the table, by held-out site and then by seed, each in the order of their ids.
+RunRows = Mapping[str, Mapping[int, np.ndarray]]
+
+
+class Predictions:
+    """``table`` has the columns of predictions.csv. Rows of source sites also have their own ``site``."""
+
+    def __init__(self, table: pd.DataFrame, target: Target, min_class_count: int = 1) -> None:
+        self.table, self.target = table, target
+        self.arms: dict[str, dict[str, dict[int, np.ndarray]]] = defaultdict(dict)
+        if table.empty:
+            return
+        site, self._id = _codes(table["site" if "site" in table else "holdout"]), _codes(table["id"])
+        self._fold = _codes(table["fold" if "fold" in table else "holdout"])
+        patient, slide = (table[column].to_numpy(object) for column in ("patient", "slide"))
+        # Slides stand in for unknown patients. Two sites may use one name.
+        self.patient = site * len(table) + _codes(np.where(patient != "", patient, slide))
+        self.arrays = target.arrays(table, site)
+        runs = table.groupby(["algo", "holdout", "seed"], observed=True).indices
+        for (arm, holdout, seed), rows in sorted(runs.items(), key=lambda run: run[0]):
+            rows = rows[np.argsort(self._id[rows], kind="stable")]
+            if len(kept := rows[target.counted(self.take(rows), min_class_count)]):
+                self.arms[arm].setdefault(holdout, {})[int(seed)] = kept
+
+    def take(self, rows: np.ndarray, arrays: Arrays | None = None) -> Arrays:
+        return {name: values[rows] for name, values in (arrays or self.arrays).items()}
+
+    def measure(self, rows: np.ndarray | None, beta: float = 1.0) -> dict[str, Any]:
+        if rows is None:
+            return dict.fromkeys([*self.target.metrics, "per_class", "confusion"]) | {"samples": 0}
+        return self.target.measure(self.take(rows), beta)
+
+    def jackknives(self, runs: RunRows, metric: str, arrays: Arrays | None = None) -> Runs:
+        """``arrays`` stand in for the table's own predictions."""
+        return {
+            site: {
+                seed: jackknife(
+                    self.target.tallies(self.take(rows, arrays), metric),
+                    self.patient[rows],
+                    int(self._fold[rows[0]]),
+                )
+                for seed, rows in seeds.items()
+            }
+            for site, seeds in runs.items()
+        }
+
+    def distinct(self, runs: Sequence[np.ndarray]) -> np.ndarray:
+        """One row for each sample that any of ``runs`` has."""
+        rows = np.concatenate(runs)
+        samples = self.arrays["site"][rows] * len(self.table) + self._id[rows]
+        return max(*runs, rows[np.unique(samples, return_index=True)[1]], key=len)  # Ids can repeat in a run.
+
+    def sizes(self, rows: np.ndarray) -> dict[str, int]:
+        return {"samples": len(rows), "patients": len(np.unique(self.patient[rows]))}
+
+    def check_paired(self, arm: str, baseline: str, fixed: Fixed = (False, False)) -> None:
+        """Refuse two arms that did not score the same samples."""
+        for site, seeds in pairs(self.arms[arm], self.arms[baseline], fixed).items():
+            for seed, (own, other) in seeds.items():
+                if fault := self._mismatch(own, other):
+                    raise InputError(
+                        f"'{arm}' and '{baseline}' cannot be paired at {site}, seed {seed}: {fault}. "
+                        "Make both arms' predictions again from the same cohort."
+                    )
+
+    def _mismatch(self, own: np.ndarray, other: np.ndarray) -> str | None:
+        ids = self.table["id"].to_numpy()
+        if not np.array_equal(self._id[own], self._id[other]):
+            surplus = (
+                pd.Series(ids[own]).value_counts().sub(pd.Series(ids[other]).value_counts(), fill_value=0)
+            )
+            odd = surplus.index[surplus != 0]
+            return f"they differ in {counted(len(odd), 'id')} ({some(odd)})"
+        facts = {name: self.arrays[name] for name in self.target.columns} | {"patient": self.patient}
+        for name, values in facts.items():
+            if len(odd := ids[own[values[own] != values[other]]]):
+                return f"the {name} differs for {counted(len(odd), 'id')} ({some(odd)})"
+        return None
+
+
+def pooled(runs: RunRows) -> RunRows:
+    """All sites as one, for each seed that has every site."""
+    seeds = set.intersection(*map(set, runs.values())) if runs else set()
+    together = {seed: np.concatenate([own[seed] for own in runs.values()]) for seed in sorted(seeds)}
+    return {"": together} if together else {}
+
+
+def _codes(values: pd.Series | np.ndarray) -> np.ndarray:
+    """Sorted, so that no result depends on the order of the rows."""
+    return pd.factorize(np.asarray(values, object), sort=True)[0]
