@@ -21,7 +21,7 @@ from torchstain import normalizers
 from dgpath import Transform
 from dgpath.plugin.base import from_spec
 
-TRANSFORMS = ("macenko", "reinhard", "balance", "hed", "randstainna", "jitter", "flips")
+TRANSFORMS = ("macenko", "reinhard", "balance", "hed", "randstainna", "jitter", "flips", "affine", "blur")
 
 
 def read_patches(folder: Path, count: int) -> Tensor:

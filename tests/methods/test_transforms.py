@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from skimage import color
 from torchvision.transforms.v2 import functional as vision
@@ -17,7 +18,7 @@ from dgpath_plugins.transforms.macenko import _largest
 
 NORMALISERS = ["macenko", "reinhard", "balance"]
 FITTED = ["macenko", "reinhard", "randstainna"]
-RANDOM = ["flips", "hed", "jitter", "randstainna", "balance"]
+RANDOM = ["flips", "affine", "blur", "hed", "jitter", "randstainna", "balance"]
 ALL = sorted({*NORMALISERS, *RANDOM})
 
 
@@ -141,19 +142,45 @@ def test_flips_gives_the_eight_symmetries_evenly():
     assert (matches.sum(0) - 200).abs().max() < 50
 
 
-def test_hed_scales_and_shifts_each_stain_within_sigma():
-    images = copies(200) * 0.6  # Dark enough that nothing is clipped at white.
+def test_affine_agrees_with_scipy():
+    rows, columns = np.mgrid[:40, :40]
+    smooth = 0.5 + 0.2 * np.sin(rows / 5) + 0.2 * np.cos(columns / 4)
+    images = torch.tensor(smooth, dtype=torch.float32).expand(8, 3, -1, -1)
+    result = build("affine", degrees=120, zoom=0.2, stretch=0.1, shift=0.1)(images)
+    torch.manual_seed(0)
+    ranges = [(120, 8), (0.2, 8), (0.1, (8, 2)), (0.1, (8, 2))]
+    draws = [torch.empty(shape).uniform_(-radius, radius).numpy() for radius, shape in ranges]
+    for found, degrees, zoom, stretch, shift in zip(result, *draws, strict=True):
+        matrix = Rotation.from_euler("z", degrees, degrees=True).as_matrix()[:2, :2] * np.exp(zoom + stretch)
+        offset = 19.5 + 40 * shift - matrix @ [19.5, 19.5]
+        wanted = ndimage.affine_transform(smooth.T, matrix, offset, mode="reflect").T
+        np.testing.assert_allclose(found[0], wanted, atol=0.01)
+
+
+def test_blur_goes_towards_and_away_from_a_gaussian_blur():
+    images = 0.3 + 0.3 * copies(200)  # Clear of clipping.
+    kernel = np.outer([1, 2, 1], [1, 2, 1])[None] / 16
+    way = (ndimage.convolve(images[0], kernel, mode="nearest") - images[0].numpy()).reshape(-1, 1)
+    moved = (build("blur", strength=0.8)(images) - images).flatten(1).T
+    shares, residuals, *_ = np.linalg.lstsq(way, moved)
+    assert residuals.max() < 1e-8
+    np.testing.assert_allclose([shares.min(), shares.max()], [-0.8, 0.8], atol=0.03)
+
+
+@pytest.mark.parametrize(("offset", "sigma"), [(0, 0.1), (2, 0.02)])
+def test_hed_scales_and_shifts_each_stain_within_sigma(offset, sigma):
+    images = 0.25 + 0.4 * copies(200)  # Clear of clipping.
     before, after = (
-        -np.log(as_pixels(each)).reshape(200, -1, 3) @ color.hed_from_rgb
-        for each in (images, build("hed", sigma=0.1)(images))
+        -np.log(as_pixels(each) + offset).reshape(200, -1, 3) @ color.hed_from_rgb
+        for each in (images, build("hed", sigma=sigma, offset=offset)(images))
     )
     draws = []
     for stain in range(3):
         (scale, shift), residuals, *_ = np.polyfit(before[0, :, stain], after[..., stain].T, 1, full=True)
         assert residuals.max() < 1e-6
         draws += [scale - 1, shift]
-    np.testing.assert_allclose(np.max(draws, 1), 0.1, atol=0.005)
-    np.testing.assert_allclose(np.min(draws, 1), -0.1, atol=0.005)
+    np.testing.assert_allclose(np.max(draws, 1), sigma, rtol=0.05)
+    np.testing.assert_allclose(np.min(draws, 1), -sigma, rtol=0.05)
     np.testing.assert_allclose(np.corrcoef(draws), np.eye(6), atol=0.25)
 
 
@@ -188,13 +215,19 @@ def lab_styles(images):
 @pytest.mark.parametrize("spread", [0.5, 1])
 def test_randstainna_draws_styles_as_the_sources_vary(spread):
     sources = lab_styles(tissue(seed=1))
-    drawn = lab_styles(build("randstainna", spread=spread)(copies(400)))
+    drawn = lab_styles(build("randstainna", spread=spread, probability=1)(copies(400)))
     assert (abs(drawn.mean(0) - sources.mean(0)) < 0.25 * sources.std(0)).all()
     np.testing.assert_allclose(drawn.std(0), spread * sources.std(0), rtol=0.15)
 
 
+@pytest.mark.parametrize("probability", [0, 0.3, 1])
+def test_randstainna_restyles_its_share_of_the_images(probability):
+    changed = (build("randstainna", probability=probability)(copies(400)) != copies(400)).flatten(1).any(1)
+    assert changed.float().mean() == pytest.approx(probability, abs=0.06 if 0 < probability < 1 else 0)
+
+
 def test_randstainna_never_inverts_an_image():
-    transform = build("randstainna")
+    transform = build("randstainna", probability=1)
     transform.style_std[0, 1] = 50  # Half the draws of lightness's deviation are now negative.
     lightness = color.rgb2lab(as_pixels(torch.cat([copies(1), transform(copies(50))])))[..., 0]
     assert np.corrcoef(lightness.reshape(51, -1))[0].min() > 0

@@ -2,6 +2,8 @@
 
 PLUGINS = {
     "flips": "flips:Flips",
+    "affine": "affine:Affine",
+    "blur": "blur:Blur",
     "hed": "hed:HED",
     "randstainna": "randstainna:RandStainNA",
     "jitter": "jitter:ColourJitter",

@@ -14,6 +14,7 @@ class ColourBalance(Normaliser):
     """Colour balancing (Kowsari et al. 2019): clip each channel's tails and stretch it to the full range.
 
     The result is then (gain · matrix · illuminant · RGB) ^ gamma.
+    https://arxiv.org/abs/1904.05773
     """
 
     name = "balance"

@@ -12,16 +12,25 @@ _STAINS = [[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]
 
 
 class HED(Transform):
-    """Stain augmentation (Tellez et al. 2018): scale and shift haematoxylin, eosin and DAB per image."""
+    """Stain augmentation (Tellez et al. 2018): scale and shift haematoxylin, eosin and DAB per image.
+
+    https://doi.org/10.1109/TMI.2018.2820199
+    """
 
     name = "hed"
 
     sigma: float = option(
-        0.2,
+        0.05,
         "Each stain is scaled by 1 ± sigma and shifted by ± sigma; 0.05 is called light and 0.2 strong",
-        search=LogUniform(0.02, 0.3),
+        search=LogUniform(0.01, 0.2),
         ge=0,
         le=1,
+    )
+    offset: float = option(
+        2.0,
+        "Stains are unmixed from log(RGB + offset). The authors use 2; with 0, a sigma does a fifth as much",
+        ge=0,
+        le=10,
     )
 
     def __init__(self, **options: Any) -> None:
@@ -37,5 +46,6 @@ class HED(Transform):
         scale, shift = uniform(self.sigma, 2, len(rgb), 1, 3, like=rgb)
         # Unmixing, scaling and mixing again are one matrix, so the pixels are multiplied once.
         matrix = (self.stains * (1 + scale)) @ self.unmixing
-        offset = (self.stains * shift).sum(2, keepdim=True)
-        return mix(matrix, rgb.clamp_min(1 / 255).log_()).sub_(offset).exp_().clamp_max_(1)
+        tint = (self.stains * shift).sum(2, keepdim=True)
+        logs = rgb.add(self.offset).clamp_min_(1 / 255).log_()
+        return mix(matrix, logs).sub_(tint).exp_().sub_(self.offset).clamp_(0, 1)

@@ -10,7 +10,10 @@ from ._colour import map_planes, mix, uniform
 
 
 class ColourJitter(Transform):
-    """Random brightness, contrast, saturation and hue for each image, at DomainBed's strengths."""
+    """Random brightness, contrast, saturation and hue for each image, at DomainBed's strengths.
+
+    Gulrajani and Lopez-Paz 2021: https://arxiv.org/abs/2007.01434
+    """
 
     name = "jitter"
 

@@ -28,6 +28,7 @@ class Macenko(Normaliser):
     """Macenko normalisation (Macenko et al. 2009) of H&E images to the source sites' median stains.
 
     Each image is unmixed into its own two stains, and mixed again with the reference's colours and strengths.
+    https://doi.org/10.1109/ISBI.2009.5193250
     """
 
     name = "macenko"

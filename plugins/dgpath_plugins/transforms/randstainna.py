@@ -12,15 +12,19 @@ _MIN_SHARE_OF_USUAL_STD = 0.1
 
 
 class RandStainNA(Transform):
-    """RandStainNA (Shen et al. 2022): Reinhard normalisation of each training image to a random template.
+    """RandStainNA (Shen et al. 2022): Reinhard normalisation of training images to a random template.
 
     A template's CIELAB means and standard deviations are drawn from normals fitted on the source sites.
+    https://arxiv.org/abs/2206.12694
     """
 
     name = "randstainna"
 
     spread: float = option(
         1.0, "How widely templates vary, relative to the source patches", search=Uniform(0.5, 1.5), ge=0
+    )
+    probability: float = option(
+        0.5, "The share of training images that it restyles", search=Uniform(0.2, 1), ge=0, le=1
     )
 
     def __init__(self, **options: Any) -> None:
@@ -42,4 +46,7 @@ class RandStainNA(Transform):
             len(rgb), 3, 2, device=rgb.device
         )
         style[..., 1].clamp_min_(_MIN_SHARE_OF_USUAL_STD * self.style_mean[:, 1])
-        return self.lab.restyle(rgb, style)
+        restyled = self.lab.restyle(rgb, style)
+        if self.probability == 1:
+            return restyled
+        return torch.where(torch.rand(len(rgb), 1, 1, device=rgb.device) < self.probability, restyled, rgb)

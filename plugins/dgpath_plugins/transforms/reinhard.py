@@ -12,6 +12,7 @@ class Reinhard(Normaliser):
     """Reinhard normalisation (Reinhard et al. 2001) to the source sites' average colour statistics.
 
     Each image gets their mean and standard deviation in each channel of CIELAB.
+    https://doi.org/10.1109/38.946629
     """
 
     name = "reinhard"
