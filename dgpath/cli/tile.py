@@ -31,14 +31,16 @@ def command(
     executor: flags.ExecutorName = None,
     workers: flags.Workers = None,
 ) -> None:
-    """Cut slides into patches of tissue. Run it again to resume; `bench` can reuse the folder."""
+    """Cut slides into patches of tissue. Run it again to resume; `bench` can reuse the folder.
+
+    Example: `dgpath tile slides/ --out tiles --mpp 0.5`
+    """
     from dgpath.data.tables import TABLE_SUFFIXES
     from dgpath.executors.choose import make_executor
     from dgpath.plugin.registry import registry
     from dgpath.plugin.settings import Settings, parse_assignments
-    from dgpath.slides.discovery import find_slides
     from dgpath.slides.options import PAPER_TILING, TileOptions
-    from dgpath.slides.tiling import SlideJob, tile_into_folder
+    from dgpath.slides.tiling import SlideJob, find_jobs, tile_into_folder
 
     if preset not in (None, "paper"):
         raise unknown_name("preset", str(preset), ["paper"])
@@ -69,7 +71,7 @@ def command(
         rows = cohort.items[["id", "path", "mpp"]].itertuples(index=False)
         jobs = [SlideJob(slide_id, Path(path), stated_mpp) for slide_id, path, stated_mpp in rows]
     else:
-        jobs = [SlideJob(*found) for found in find_slides(slides, skip=out).items()]
+        jobs = find_jobs(slides, out, console)
 
     results = tile_into_folder(jobs, options, out, executor=pool, console=console)
     failed = [result for result in results if result.status == "failed"]

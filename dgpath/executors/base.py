@@ -1,8 +1,10 @@
 """What every executor offers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
+
+from dgpath.executors.full_disk import FullDiskError
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,7 @@ class Outcome:
     error: str | None = None
     traceback: str = ""
     is_input_error: bool = False
+    full_disk: FullDiskError | None = None  # `Executor.map` raises it, and never yields such an outcome.
 
 
 class Executor(Protocol):
@@ -23,4 +26,17 @@ class Executor(Protocol):
         """Yield each job's outcome as it ends. One failure, even a crash, stops no other job.
 
         ``tick`` is called about twice a second while waiting. Jobs see the plugins that this process has.
+        A job that meets a full disk stops all: this raises `FullDiskError`, an `OSError` that names the file.
         """
+
+
+def until_a_disk_is_full(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+    """Jobs that ended together: those that found room, and then the error of one that did not."""
+    full_disk = None
+    for outcome in outcomes:
+        if outcome.full_disk:
+            full_disk = outcome.full_disk
+        else:
+            yield outcome
+    if full_disk:
+        raise full_disk

@@ -9,8 +9,8 @@ from typing import Any
 import loky
 
 from dgpath.errors import InputError
-from dgpath.executors.base import Outcome
-from dgpath.executors.task import Task, run_job, thread_variables
+from dgpath.executors.base import Outcome, until_a_disk_is_full
+from dgpath.executors.task import Task, run_job
 from dgpath.executors.ticker import Ticker
 from dgpath.executors.worker import Worker
 
@@ -23,8 +23,8 @@ def available_cores() -> int:
 class LocalExecutor:
     """One worker is this process, left as it is. More are processes that live for one `map`.
 
-    ``threads`` limits each such process's numerical libraries. ``gpus`` are entries of
-    ``CUDA_VISIBLE_DEVICES``, dealt out in turn, one to a process.
+    ``threads`` limits each such process's numerical libraries, unless the user's environment does.
+    ``gpus`` are entries of ``CUDA_VISIBLE_DEVICES``, dealt out in turn, one to a process.
     """
 
     def __init__(self, workers: int, *, threads: int | None = None, gpus: Sequence[str] = ()) -> None:
@@ -42,14 +42,21 @@ class LocalExecutor:
 
     def _environment(self, slot: int) -> dict[str, str]:
         gpu = {"CUDA_VISIBLE_DEVICES": self.gpus[slot % len(self.gpus)]} if self.gpus else {}
-        return {**os.environ, **thread_variables(self.threads), **gpu}
+        return {**_thread_variables(self.threads), **os.environ, **gpu}
+
+
+def _thread_variables(threads: int | None) -> dict[str, str]:
+    # MKL and OpenBLAS follow the user's OMP_NUM_THREADS only while their own variables are unset.
+    if not threads or os.environ.get("OMP_NUM_THREADS"):
+        return {}
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
 
 
 def _run_here(function: Callable[[Any], Any], jobs: Sequence[Any], ticker: Ticker) -> Iterator[Outcome]:
     for index, job in enumerate(jobs):
         with ticker.in_background():
             outcome = run_job(function, index, job)
-        yield outcome
+        yield from until_a_disk_is_full([outcome])
 
 
 def _run_in_workers(
@@ -70,7 +77,7 @@ def _run_in_workers(
             for worker in workers:
                 if worker.index is None:
                     worker.connection.close()  # No job is left for it: free its memory and its GPU now.
-            yield from outcomes  # Only now, so that no worker waits for the caller.
+            yield from until_a_disk_is_full(outcomes)  # Only now, so that no worker waits for the caller.
             if not busy:
                 return
             wait([worker.connection for worker in busy], ticker.seconds_left)

@@ -18,9 +18,11 @@ import cloudpickle
 import submitit
 from submitit.core.utils import FailedJobError, UncompletedJobError
 
+from dgpath.console import make_console, warn
 from dgpath.errors import InputError
-from dgpath.executors import slurm_commands
-from dgpath.executors.base import Outcome
+from dgpath.executors import slurm_commands, slurm_reasons
+from dgpath.executors.base import Outcome, until_a_disk_is_full
+from dgpath.executors.full_disk import writing_to
 from dgpath.executors.slurm_commands import Status
 from dgpath.executors.slurm_job import run_on_node, stopped_too_often
 from dgpath.executors.slurm_options import SlurmOptions
@@ -30,8 +32,7 @@ from dgpath.files import make_folder
 
 _FORGOTTEN = Status("no longer listed", "")
 _INTERRUPTED = {"PREEMPTED", "TIMEOUT", "NODE_FAIL"}
-_DEAD = {"BOOT_FAIL", "CANCELLED", "DEADLINE", "FAILED", "OUT_OF_MEMORY", "SPECIAL_EXIT"}
-_NEVER_STARTS = re.compile(r"PartitionTimeLimit|MaxWallDurationPerJob|NeverSatisfied|launch.failed")
+_DEAD = {"BOOT_FAIL", "CANCELLED", "DEADLINE", "FAILED", "OUT_OF_MEMORY", "REVOKED", "SPECIAL_EXIT"}
 _FILE_LAG = 60  # seconds for which NFS may hide a file that another machine wrote
 
 
@@ -58,15 +59,17 @@ class SlurmExecutor:
         if not jobs:
             return
         size = min(self.options.array_size, slurm_commands.largest_array())
-        queue = _Queue(Task(function), jobs, self.options, self.log_folder)
+        with writing_to(self.log_folder):
+            queue = _Queue(Task(function), jobs, self.options, self.log_folder)
         ticker = Ticker(tick)
         try:
             while queue.waiting or queue.sent:
                 if not queue.sent:  # One array at a time, since `parallel` holds only within an array.
-                    queue.send_array(size)
+                    with writing_to(self.log_folder):
+                        queue.send_array(size)
                 time.sleep(ticker.seconds_left)
                 ticker.tick_if_due()
-                yield from queue.collect()
+                yield from until_a_disk_is_full(queue.collect())
         finally:
             queue.close()
 
@@ -94,7 +97,9 @@ class _Queue:
         self._submitter = submitit.SlurmExecutor(self._folder)
         self._submitter.update_parameters(job_name=self._name, **options.submitit_parameters())
         self._sent_at = self._next_poll = 0.0
-        self._leaves_jobs_behind = False
+        self._given_up: list[str] = []  # ids that are reported, and still in SLURM's queue
+        self._blocked_since: float | None = None
+        self._told: set[str] = set()
 
     def send_array(self, size: int) -> None:
         indices = list(self.waiting)[:size]
@@ -111,6 +116,7 @@ class _Queue:
             index = self.waiting.popleft()
             self.sent[index] = _Sent(index, job)
         self._sent_at = self._next_poll = time.monotonic()
+        self._blocked_since = None
 
     def collect(self) -> Iterator[Outcome]:
         statuses = self._poll()  # Before the listing, so that a job that ends in between is not lost.
@@ -121,9 +127,11 @@ class _Queue:
                 yield _read_result(sent)
             elif statuses is not None:
                 yield from self._judge(sent, statuses.get(sent.job.job_id, _FORGOTTEN))
+        slurm_commands.cancel_jobs(self._given_up)
+        self._given_up.clear()
 
     def close(self) -> None:
-        if self.waiting or self.sent or self._leaves_jobs_behind:
+        if self.waiting or self.sent or self._given_up:
             slurm_commands.cancel(self._name)
         for path in self._folder.glob("*.pkl"):
             path.unlink(missing_ok=True)
@@ -134,13 +142,38 @@ class _Queue:
         if now < self._next_poll:
             return None
         self._next_poll = now + min(30, max(1, (now - self._sent_at) / 10))
-        return slurm_commands.statuses(self._name)
+        statuses = slurm_commands.statuses(self._name)
+        if statuses is None:
+            self._wait_for({"squeue does not answer"})
+            return None
+        ours = [statuses[sent.job.job_id] for sent in self.sent.values() if sent.job.job_id in statuses]
+        reasons = {slurm_reasons.reason_of(status) for status in ours}
+        if any(reason is None or slurm_reasons.takes_its_turn(reason) for reason in reasons):
+            self._blocked_since = None
+        elif blocks := {reason for reason in reasons if reason and slurm_reasons.is_blocked(reason)}:
+            self._wait_for(blocks)
+        return statuses
+
+    def _wait_for(self, blocks: set[str]) -> None:
+        """No job runs or has its place in the queue: say why once, and give up in the end."""
+        now, hours, why = time.monotonic(), self._options.blocked_hours, "; ".join(sorted(blocks))
+        if self._blocked_since is None:
+            self._blocked_since = now
+        elif now - self._blocked_since > hours * 3600:
+            raise InputError(
+                f"SLURM has started no job for {hours:g} hours ({why}), so they are cancelled. Check the "
+                "slurm.* settings against the cluster's limits, or raise slurm.blocked_hours, and run again."
+            )
+        if blocks - self._told:
+            self._told |= blocks
+            warn(make_console(stderr=True), f"SLURM starts no job ({why}). Waiting up to {hours:g} hours.")
 
     def _judge(self, sent: _Sent, status: Status) -> Iterator[Outcome]:
         """Deal with a job that has left no result: wait for it, send it again, or report it."""
-        is_stuck = status.state == "PENDING" and bool(_NEVER_STARTS.search(status.reason))
+        reason = slurm_reasons.reason_of(status)
+        fix = reason and slurm_reasons.fix_if_it_never_starts(reason)
         may_have_result = status.state in ("COMPLETED", _FORGOTTEN.state)
-        if not (is_stuck or may_have_result or status.state in _DEAD | _INTERRUPTED):
+        if not (fix or may_have_result or status.state in _DEAD | _INTERRUPTED):
             sent.ended_at = None
             return
         if sent.ended_at is None:  # Look twice: SLURM may be about to requeue it.
@@ -149,17 +182,25 @@ class _Queue:
         if may_have_result and time.monotonic() - sent.ended_at < _FILE_LAG:
             return
         del self.sent[sent.index]
-        if is_stuck:
-            self._leaves_jobs_behind = True
-            error = f"SLURM will never start the job ({status.reason}). Check the slurm.* settings."
+        if fix or status.state == "SPECIAL_EXIT":  # That state is a hold too.
+            self._given_up.append(sent.job.job_id)
+        if fix:
+            error = f"SLURM will never start the job ({reason}). {fix}"
             yield Outcome(sent.index, error=error, is_input_error=True)
         elif status.state not in _INTERRUPTED:
+            self._check_room()
             yield _lost(sent, status)
         elif self._resent[sent.index] < self._options.requeues:
             self._resent[sent.index] += 1
             self.waiting.append(sent.index)
         else:
             yield stopped_too_often(sent.index, self._options.requeues)
+
+    def _check_room(self) -> None:
+        """On a full disk a job can write neither its result nor why."""
+        with writing_to(self._folder):
+            (self._folder / "room.pkl").write_bytes(bytes(1 << 16))
+        (self._folder / "room.pkl").unlink()
 
 
 @contextmanager

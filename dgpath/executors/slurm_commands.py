@@ -46,5 +46,10 @@ def cancel(job_name: str) -> None:
     slurm_command("scancel", *_own(job_name))
 
 
+def cancel_jobs(job_ids: list[str]) -> None:
+    if job_ids:
+        slurm_command("scancel", *job_ids)
+
+
 def _own(job_name: str) -> list[str]:
     return [f"--user={os.getuid()}", f"--name={job_name}"]

@@ -5,7 +5,6 @@ import shlex
 from typing import Any
 
 from dgpath.errors import InputError
-from dgpath.executors.task import thread_variables
 from dgpath.plugin.base import Configurable
 from dgpath.plugin.options import option
 
@@ -18,6 +17,7 @@ _RESERVED = {
         "leave it out",
     ),
 }
+_GPU_FLAGS = {"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task"}
 
 
 class SlurmOptions(Configurable):
@@ -32,6 +32,7 @@ class SlurmOptions(Configurable):
     parallel: int = option(64, "Most jobs that run at once", ge=1)
     array_size: int = option(1000, "Most jobs in the queue at once, within the cluster's own limit", ge=1)
     requeues: int = option(10, "Times that a job is requeued before it counts as failed", ge=0)
+    blocked_hours: float = option(24, "Longest wait while a limit, a hold or an outage blocks all jobs", gt=0)
     sbatch: str = option("", "More sbatch flags, as in '--qos=long --constraint=a100'")
     setup: str = option("", "Shell lines to run before each job, as in 'module load cuda'")
 
@@ -41,8 +42,16 @@ class SlurmOptions(Configurable):
                 raise InputError(f"slurm.{key} cannot hold a space or a line break. Check the name.")
         self._more_flags()
 
+    @property
+    def uses_gpu(self) -> bool:
+        """Whether a job gets a GPU, by ``gpus`` or by a flag in ``sbatch``."""
+        return bool(self.gpus) or any(count != "0" for count in self._gpu_counts_in_flags())
+
     def submitit_parameters(self) -> dict[str, Any]:
-        threads = [f"export {name}={value}" for name, value in thread_variables(self.cpus).items()]
+        flags = self._more_flags()
+        # sbatch heeds one --gres only. Where the flags ask for GPUs, they are the more exact.
+        gres = [f"gpu:{self.gpus}"] if self.gpus and not self._gpu_counts_in_flags() else []
+        gres += [str(flags.pop("gres"))] if "gres" in flags else []
         return {
             "partition": self.partition,
             "account": self.account,
@@ -52,13 +61,22 @@ class SlurmOptions(Configurable):
             "cpus_per_task": self.cpus,
             "srun_args": [f"--cpus-per-task={self.cpus}"],  # Not every release's srun inherits it.
             "mem": self.memory_gb and f"{round(self.memory_gb * 1024)}M",
-            "gres": f"gpu:{self.gpus}" if self.gpus else None,
+            "gres": ",".join(gres) or None,
             "array_parallelism": self.parallel,
             "wckey": None,  # submitit's own is refused where keys are enforced.
             "stderr_to_stdout": True,
-            "setup": [*threads, self.setup],
-            "additional_parameters": {"requeue": True, **self._more_flags()},
+            # MKL and OpenBLAS follow it too. The user's own value stays, be it set here or on the login node.
+            "setup": [f'export OMP_NUM_THREADS="${{OMP_NUM_THREADS:-{self.cpus}}}"', self.setup],
+            "additional_parameters": {"requeue": True, **flags},
         }
+
+    def _gpu_counts_in_flags(self) -> list[str]:
+        """The last field of each request: ``2`` for gpu:a100:2, and ``gpu`` or a type for one GPU."""
+        flags = self._more_flags()
+        requests = [str(flags[name]) for name in _GPU_FLAGS & flags.keys()]
+        listed = f"{flags.get('gres', '')},{flags.get('tres-per-task', '')}".split(",")
+        requests += [each for each in listed if re.match(r"(gres[/:])?(gpu|mps|shard)([:=]|$)", each)]
+        return [re.split("[:=]", request)[-1] for request in requests]
 
     def _more_flags(self) -> dict[str, str | bool]:
         flags: dict[str, str | bool] = {}
@@ -72,5 +90,8 @@ class SlurmOptions(Configurable):
                 raise InputError(f"slurm.sbatch takes flags written --NAME or --NAME=VALUE, not {word!r}.")
             if match[1] in _RESERVED:
                 raise InputError(f"slurm.sbatch cannot hold --{match[1]}: {_RESERVED[match[1]]}.")
-            flags[match[1]] = match[2] or True
+            if match[1] == "gres" and "gres" in flags:
+                flags["gres"] = f"{flags['gres']},{match[2]}"
+            else:
+                flags[match[1]] = match[2] or True
         return flags

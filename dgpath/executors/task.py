@@ -1,6 +1,7 @@
 """Run one job, here or in another process, and say how it ended."""
 
 import functools
+import gc
 import pickle
 import traceback
 from collections.abc import Callable
@@ -11,14 +12,9 @@ import cloudpickle
 
 from dgpath.errors import InputError
 from dgpath.executors.base import Outcome
+from dgpath.executors.full_disk import full_disk_behind
 from dgpath.files import file_digest
 from dgpath.plugin.registry import registry
-
-
-def thread_variables(threads: int | None) -> dict[str, str]:
-    """The environment that holds a new process's numerical libraries to ``threads``."""
-    names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-    return dict.fromkeys(names, str(threads)) if threads else {}
 
 
 def failure(index: int, error: BaseException) -> Outcome:
@@ -29,6 +25,7 @@ def failure(index: int, error: BaseException) -> Outcome:
         error=message if is_input_error else f"{type(error).__name__}: {message}".removesuffix(": "),
         traceback="".join(traceback.format_exception(error)),
         is_input_error=is_input_error,
+        full_disk=full_disk_behind(error),
     )
 
 
@@ -69,9 +66,14 @@ class Task:
                     f"The plugin {path} changed after the command started, or cannot be seen from where "
                     "the job runs. Run the command again."
                 )
-        for packed in self._packed_extras:
-            registry().add(pickle.loads(packed))
-        return pickle.loads(self._packed_function)
+        gc.disable()  # This imports the job's libraries. The collector would search them over and over.
+        try:
+            for packed in self._packed_extras:
+                registry().add(pickle.loads(packed))
+            return pickle.loads(self._packed_function)
+        finally:
+            gc.freeze()
+            gc.enable()
 
 
 def unpack_outcome(index: int, packed: bytes) -> Outcome:

@@ -11,7 +11,7 @@ from dgpath.slides import artefacts
 from dgpath.slides.options import TileOptions
 from dgpath.slides.preview import draw_preview
 from dgpath.slides.reader import Slide, open_slide
-from dgpath.slides.regions import Polygon, rasterise, read_polygons
+from dgpath.slides.regions import Regions, read_regions
 from dgpath.slides.sampler import PatchGrid
 from dgpath.slides.scale import Scale, choose_scale
 from dgpath.slides.store import ENCODERS, StoreWriter, write_store
@@ -24,13 +24,19 @@ _BLURRED = b""
 
 
 def extract(
-    path: Path, store: Path, options: TileOptions, mpp: float | None, regions: Path | None, threads: int
+    path: Path,
+    store: Path,
+    options: TileOptions,
+    mpp: float | None,
+    regions: Path | None,
+    threads: int,
+    key: str,
 ) -> None:
     """Write ``store``, with no patches if the slide has no tissue. A bad slide raises `InputError`."""
-    polygons = read_polygons(regions, options.region_classes) if regions else None
+    drawn = read_regions(regions, options.region_classes) if regions else None
     with open_slide(path, threads=threads) as slide:
         scale = choose_scale(slide, options, mpp)
-        grid = make_grid(slide, scale, options, polygons)
+        grid = make_grid(slide, scale, options, drawn)
         chosen = options.sampler.sample(grid) if len(grid) else grid
         if not isinstance(chosen, PatchGrid):
             raise InputError(
@@ -38,7 +44,7 @@ def extract(
             )
         with write_store(store) as writer:
             skipped = _write_patches(chosen, scale, options, writer)
-            damaged_tiles = len(slide._source.damaged_tiles)
+            damaged_tiles = slide.damaged_tiles
             if skipped["damaged"] > len(writer) + skipped["blurred"] or (damaged_tiles and not len(chosen)):
                 raise InputError("Too many of its tiles are corrupt or missing. Copy or scan it again.")
             header = {
@@ -48,19 +54,19 @@ def extract(
                 "mpp": scale.mpp,
                 "level": scale.level,
                 "bounds": slide.bounds,
-                "reason": "" if len(writer) else _why_empty(grid, skipped, polygons is not None),
+                "reason": "" if len(writer) else _why_empty(grid, skipped, drawn is not None),
                 "warnings": [*scale.warnings, *_skip_warnings(skipped, damaged_tiles, len(writer))],
+                "key": key,
+                "damaged_copy": path.stat().st_mtime_ns if damaged_tiles else None,
             }
             kept = grid.select(slice(0))
             kept.coords = writer.coords
             writer.finish(header, draw_preview(kept))
 
 
-def make_grid(
-    slide: Slide, scale: Scale, options: TileOptions, polygons: list[Polygon] | None = None
-) -> PatchGrid:
+def make_grid(slide: Slide, scale: Scale, options: TileOptions, regions: Regions | None = None) -> PatchGrid:
     """Every whole patch of the scanned area that lies in the regions and is free of pen and padding."""
-    x, y, width, height = slide._scanned_box(scale.level)
+    x, y, width, height = slide.scanned_box(scale.level)
     columns, rows = width // scale.window, height // scale.window
     if columns * rows > MAX_POSITIONS:
         raise InputError(
@@ -70,8 +76,8 @@ def make_grid(
     corners = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1).reshape(-1, 2)
     coords = np.rint((corners * scale.window + (x, y)) * scale.downsample).astype(np.int64)
 
-    rgba = slide._overview(_overview_side(slide, scale))
-    overview = slide._on_background(rgba)
+    rgba = slide.rgba_thumbnail(_overview_side(slide, scale))
+    overview = slide.on_background(rgba)
     is_scanned = rgba[..., 3] > 250
     marked = np.zeros_like(is_scanned)
     if options.padding:
@@ -85,8 +91,8 @@ def make_grid(
     grid = PatchGrid(slide, scale, coords, overview, unusable)
     if has_marks:
         grid = grid.select(grid.share(marked) <= _MAX_MARKED_SHARE)
-    if polygons is not None:
-        grid = grid.select(grid.share(rasterise(polygons, slide.bounds[2:], marked.shape)) >= 0.5)
+    if regions is not None:
+        grid = grid.select(grid.share(regions.mask(slide.bounds[2:], marked.shape)) >= 0.5)
     return grid
 
 
@@ -95,7 +101,7 @@ def _overview_side(slide: Slide, scale: Scale) -> int:
     wanted = np.clip(max(slide.bounds[2:]) / scale.size_level0 * per_patch, 64, _MAX_OVERVIEW_SIDE)
     # A stored level that is nearly large enough saves reading one with many times the pixels, and a whole
     # fraction of it needs no interpolation.
-    stored = slide._longest_sides()
+    stored = slide.longest_sides()
     side = min((side for side in stored if side >= 0.7 * wanted), default=stored[0])
     return min(side // max(round(side / wanted), 1), _MAX_OVERVIEW_SIDE)
 
@@ -116,9 +122,9 @@ def _write_patches(grid: PatchGrid, scale: Scale, options: TileOptions, writer: 
     skipped: Counter[str] = Counter()
     while len(waiting) and (missing := wanted - len(writer)):  # Later rounds replace what was skipped.
         batch, waiting = waiting.select(slice(missing)), waiting.select(slice(missing, None))
-        batch = batch.select(batch._row_by_row())
+        batch = batch.select(batch.row_by_row())
         for (x, y), encoded in zip(
-            batch.coords.tolist(), batch._map(encode_if_sharp, scale.size), strict=True
+            batch.coords.tolist(), batch.map_patches(encode_if_sharp, scale.size), strict=True
         ):
             if encoded:
                 writer.add(x, y, encoded)

@@ -1,18 +1,65 @@
 """Which files are slides, and how large they may be. Light: this imports no reader."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 # OpenSlide's formats, with plain and OME TIFF.
-SLIDE_SUFFIXES = frozenset(
-    {".avs", ".bif", ".btf", ".czi", ".dcm", ".mrxs", ".ndpi", ".scn", ".svs", ".svslide"}
-    | {".tf2", ".tf8", ".tif", ".tiff", ".vms", ".vmu"}
+READ_SUFFIXES = frozenset(
+    {
+        ".avs",
+        ".bif",
+        ".btf",
+        ".czi",
+        ".dcm",
+        ".dicom",
+        ".mrxs",
+        ".ndpi",
+        ".qptiff",
+        ".scn",
+        ".svs",
+        ".svslide",
+    }
+    | {".ptif", ".ptiff", ".tf2", ".tf8", ".tif", ".tiff", ".vms", ".vmu"}
 )
+# Slides that no decoder here reads. They are found like the others, so that each fails by name.
+UNREAD_FORMATS = {
+    ".vsi": "Olympus VSI (the file holds previews, and its .ets files the pixels)",
+    ".isyntax": "Philips iSyntax",
+    ".i2syntax": "Philips iSyntax",
+    ".kfb": "KFBIO",
+    ".sdpc": "Sqray SDPC",
+    ".mds": "Motic",
+    ".mdsx": "Motic",
+    ".tmap": "UNIC TMAP",
+    ".nd2": "Nikon ND2",
+    ".lif": "Leica LIF",
+    ".zvi": "Zeiss ZVI",
+    ".oir": "Olympus OIR",
+    ".ims": "Imaris",
+    ".afi": "Aperio's fluorescence index",
+    ".ndpis": "Hamamatsu's fluorescence index",
+    ".jp2": "JPEG 2000 outside a slide file",
+    ".jpx": "JPEG 2000 outside a slide file",
+    ".szi": "Deep Zoom",
+    ".dzi": "Deep Zoom",
+}
+SLIDE_SUFFIXES = READ_SUFFIXES.union(UNREAD_FORMATS)
 # Regions saved as ordinary pictures. They can be tiled too, but such a file is more often a patch.
 PICTURE_SUFFIXES = frozenset({".jpeg", ".jpg", ".png"})
 
 MAX_SIDE = 1_000_000
 # A PNG, a JPEG, or one strip or tile of a TIFF is decoded whole, and must fit a worker's 1 GB.
 MAX_DECODED_PIXELS = 170_000_000
+
+
+def is_dicom(path: Path) -> bool:
+    """By content: archives name their DICOM files by number, with no suffix."""
+    with path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"
+
+
+def why_not_read(suffix: str) -> str:
+    return f"its format, {UNREAD_FORMATS[suffix]}, is not supported. Convert it to a pyramidal OME-TIFF"
 
 
 class Bounds(NamedTuple):

@@ -1,12 +1,12 @@
 """The options of tiling."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from dgpath.plugin.base import Configurable
 from dgpath.plugin.options import option, part
 from dgpath.slides.sampler import PatchSampler
-from dgpath.slides.store import Encoding
+from dgpath.slides.store import MAX_PATCH_SIZE, Encoding
 
 
 class TileOptions(Configurable):
@@ -14,7 +14,7 @@ class TileOptions(Configurable):
 
     name = "tile"
 
-    size: int = option(227, "Patch side in pixels.", ge=8, le=4096)
+    size: int = option(227, "Patch side in pixels.", ge=8, le=MAX_PATCH_SIZE)
     mpp: float = option(0.5, "Patch resolution in µm/px.", gt=0)
     level: int | None = option(None, "Tile this pyramid level as it is, in place of mpp.", ge=0)
     tolerance: float = option(
@@ -28,7 +28,9 @@ class TileOptions(Configurable):
         None, "QuPath GeoJSON to tile within: a file, or a folder of <slide>.geojson."
     )
     region_classes: list[str] = option([], "Use only the regions of these classes. Default: all regions.")
-    pen: bool = option(True, "Leave out green, blue and black pen marks.")
+    pen: bool | Literal["colours"] = option(
+        True, "Leave out pen marks. colours: whatever is green, blue or black, stain or not."
+    )
     padding: bool = option(True, "Leave out black padding.")
     blur: bool = option(True, "Leave out patches that are out of focus.")
     encoding: Encoding = option("jpeg", "How patches are stored: jpeg (quality 90), or zstd (lossless).")

@@ -4,9 +4,11 @@ import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 from PIL import Image
 
+from dgpath.slides.depth import bits_in_use, to_8_bits
 from dgpath.slides.formats import MAX_DECODED_PIXELS
 from dgpath.slides.source import Box, Region, Source, too_large_to_decode, without_needless_alpha
 
@@ -21,12 +23,15 @@ class PictureSource(Source):
         try:
             if self._image.width * self._image.height > MAX_DECODED_PIXELS:
                 raise too_large_to_decode("the picture")
+            dots_per_inch = float(self._image.info.get("dpi", (0, 0))[0])
+            if self._image.format == "PNG" and _png_depth(path) == 16:
+                with self._image:
+                    self._image = _deep_png(path, self._image.width * self._image.height)
             self._image.load()
         except Exception:
             self._image.close()
             raise
         super().__init__([self._image.size])
-        dots_per_inch = float(self._image.info.get("dpi", (0, 0))[0])
         self.mpp = 25_400 / dots_per_inch if dots_per_inch else None
 
     def reader(self, level: int, boxes: Iterable[Box]) -> Callable[[Box], Region]:
@@ -38,7 +43,21 @@ class PictureSource(Source):
     def _read(self, box: Box) -> Region:
         x, y, width, height = box
         piece = self._image.crop((x, y, x + width, y + height))
-        if piece.mode.startswith("I"):  # 16-bit grey, which Pillow would clip.
-            piece = Image.fromarray((np.asarray(piece) >> 8).astype(np.uint8))
         mode = "RGBA" if piece.has_transparency_data else "RGB"
         return Region(without_needless_alpha(np.asarray(piece.convert(mode))))
+
+
+def _png_depth(path: Path) -> int:
+    with path.open("rb") as file:
+        return file.read(25)[24]
+
+
+def _deep_png(path: Path, pixels: int) -> Image.Image:
+    """Pillow keeps only the upper byte of each sample, which holds 4 bits of 12."""
+    if 2 * pixels > MAX_DECODED_PIXELS:
+        raise too_large_to_decode("the picture, whose 16-bit pixels count twice,")
+    samples = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
+    step = max(max(samples.shape) // 1024, 1)
+    bits = bits_in_use([samples[::step, ::step]])
+    samples = np.concatenate([to_8_bits(rows, bits) for rows in np.array_split(samples, 16)])
+    return Image.fromarray(samples[..., 0] if samples.shape[2] == 1 else samples)

@@ -14,7 +14,7 @@ def draw_preview(kept: PatchGrid) -> bytes:
     """A JPEG of the scanned area: patches in full colour within a green outline, the rest greyed."""
     image = Image.fromarray(kept.overview)
     if max(image.size) < _SIDE // 4:  # Such a slide is small, and quick to read again.
-        sides = [side for side in kept.slide._longest_sides() if side >= _SIDE // 4]
+        sides = [side for side in kept.slide.longest_sides() if side >= _SIDE // 4]
         image = Image.fromarray(kept.slide.thumbnail(min([*sides, _SIDE // 2])))
     image.thumbnail((_SIDE, _SIDE), Image.Resampling.BOX)
     corners = kept.coords - kept.slide.bounds[:2]

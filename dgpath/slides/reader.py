@@ -4,28 +4,21 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Self, TypeVar
 
 import numpy as np
-import openslide
-import tifffile
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from dgpath.errors import InputError
-from dgpath.slides import tiff_layout
 from dgpath.slides.formats import MAX_SIDE, Bounds, Level
-from dgpath.slides.openslide_source import OpenSlideSource
-from dgpath.slides.picture_source import PictureSource
-from dgpath.slides.source import Box, Region, Source, UnreadableError
-from dgpath.slides.tiff_source import TiffSource
+from dgpath.slides.opening import open_source
+from dgpath.slides.source import Box, Region, Source
 
 T = TypeVar("T")
 
 # Outside this range a resolution is a default meant for screens or printers, such as 72 dpi.
 _CREDIBLE_MPP = (0.05, 10.0)
-_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PIXELS_PER_TASK = 1 << 20
 _PIXELS_IN_FLIGHT = 32 << 20
 
@@ -72,29 +65,38 @@ class Slide:
         left, top, right, bottom = max(x, 0), max(y, 0), min(x + size[0], width), min(y + size[1], height)
         pixels = np.full((size[1], size[0], 3), self._source.background, np.uint8)
         if left < right and top < bottom:
-            (region,) = self._map(level, [(left, top, right - left, bottom - top)], lambda region: region)
-            pixels[top - y : bottom - y, left - x : right - x] = self._on_background(region.pixels)
+            (region,) = self.map_boxes(
+                level, [(left, top, right - left, bottom - top)], lambda region: region
+            )
+            pixels[top - y : bottom - y, left - x : right - x] = self.on_background(region.pixels)
         return pixels
 
     def thumbnail(self, max_side: int = 1024) -> np.ndarray:
         """The scanned area as uint8 (height, width, 3), with no side above ``max_side``."""
-        return self._on_background(self._overview(max_side))
+        return self.on_background(self.rgba_thumbnail(max_side))
 
-    def _scanned_box(self, level: int) -> Box:
+    @property
+    def damaged_tiles(self) -> int:
+        """How many stored tiles could not be decoded so far."""
+        return len(self._source.damaged_tiles)
+
+    def scanned_box(self, level: int) -> Box:
+        """``bounds`` in the pixels of ``level``."""
         width, height, downsample = self.levels[level]
         if self.bounds[2:] == self.dimensions:
             return 0, 0, width, height
         x, y, across, down = (int(value / downsample) for value in self.bounds)
         return x, y, max(min(across, width - x), 1), max(min(down, height - y), 1)
 
-    def _longest_sides(self) -> list[int]:
-        return [max(self._scanned_box(level)[2:]) for level in range(len(self.levels))]
+    def longest_sides(self) -> list[int]:
+        """The longer side of the scanned area at each level."""
+        return [max(self.scanned_box(level)[2:]) for level in range(len(self.levels))]
 
-    def _overview(self, max_side: int) -> np.ndarray:
+    def rgba_thumbnail(self, max_side: int) -> np.ndarray:
         """The scanned area as RGBA, put together from blocks so that no level is ever held whole."""
-        sides = self._longest_sides()
+        sides = self.longest_sides()
         level = max((level for level, side in enumerate(sides) if side >= max_side), default=0)
-        x, y, width, height = self._scanned_box(level)
+        x, y, width, height = self.scanned_box(level)
         factor = max(sides[level] // max_side, 1)
         stride = max(factor // 4, 1)  # Sixteen samples for each pixel are enough.
         factor -= factor % stride
@@ -109,7 +111,7 @@ class Slide:
             return Image.fromarray(region.pixels[::stride, ::stride]).reduce(factor // stride), region.damaged
 
         canvas = Image.new("RGBA", (math.ceil(width / factor), math.ceil(height / factor)))
-        for box, (piece, is_damaged) in zip(boxes, self._map(level, boxes, shrink), strict=True):
+        for box, (piece, is_damaged) in zip(boxes, self.map_boxes(level, boxes, shrink), strict=True):
             if is_damaged and level:  # One coarse tile can hide hundreds of sound patches.
                 piece = self._from_finer_level(level, box, piece.size) or piece
             canvas.paste(piece, ((box[0] - x) // factor, (box[1] - y) // factor))
@@ -123,10 +125,11 @@ class Slide:
         width, height = min(width, finer.width - x), min(height, finer.height - y)
         if min(width, height) < 1 or width * height > _PIXELS_IN_FLIGHT:
             return None
-        (pixels,) = self._map(level - 1, [(x, y, width, height)], lambda region: region.pixels)
+        (pixels,) = self.map_boxes(level - 1, [(x, y, width, height)], lambda region: region.pixels)
         return Image.fromarray(pixels).resize(size, Image.Resampling.BOX)
 
-    def _on_background(self, pixels: np.ndarray) -> np.ndarray:
+    def on_background(self, pixels: np.ndarray) -> np.ndarray:
+        """RGB or RGBA ``pixels`` as RGB, with the slide's background where they are transparent."""
         if pixels.shape[2] == 3:
             return pixels
         image = Image.fromarray(pixels)
@@ -134,7 +137,7 @@ class Slide:
         flat.paste(image, mask=image)
         return np.array(flat)
 
-    def _map(self, level: int, boxes: Sequence[Box], work: Callable[[Region], T]) -> Iterator[T]:
+    def map_boxes(self, level: int, boxes: Sequence[Box], work: Callable[[Region], T]) -> Iterator[T]:
         """``work`` on each box, in order. Threads do it, and stay only a little ahead of the caller."""
         if not boxes:
             return
@@ -161,20 +164,13 @@ class Slide:
 
 
 def open_slide(path: str | Path, *, threads: int = 1) -> Slide:
-    """Open a file that OpenSlide reads, a plain or OME TIFF, a PNG or a JPEG. ``threads`` decode it."""
+    """Open a slide, or raise `InputError` with the cause.
+
+    - ``path``: a file that OpenSlide reads, a plain or OME TIFF, a PNG or a JPEG
+    - ``threads``: how many threads decode it
+    """
     path = Path(path)
-    try:
-        source = _open_source(path)
-    except UnidentifiedImageError as error:
-        raise InputError(
-            f"Cannot read {path.name}: it is truncated, or not a slide, TIFF, PNG or JPEG. Check the file."
-        ) from error
-    except UnreadableError as error:
-        raise InputError(f"Cannot read {path.name}: {error}.") from error
-    except Exception as error:  # Parsers of damaged files raise anything.
-        cause = getattr(error, "strerror", None) or f"it is truncated or damaged ({error})"
-        raise InputError(f"Cannot read {path.name}: {cause}. Check the file.") from error
-    slide = Slide(path, source, threads)
+    slide = Slide(path, open_source(path), threads)
     if max(slide.dimensions) > MAX_SIDE:
         slide.close()
         width, height = slide.dimensions
@@ -182,35 +178,3 @@ def open_slide(path: str | Path, *, threads: int = 1) -> Slide:
             f"{path.name} is {width:,} × {height:,} px, past the limit of {MAX_SIDE:,} px a side. Crop it."
         )
     return slide
-
-
-def _open_source(path: Path) -> Source:
-    with path.open("rb") as file:
-        is_tiff = file.read(4) in _TIFF_SIGNATURES
-    vendor = openslide.OpenSlide.detect_format(path)
-    if is_tiff and vendor in (None, "generic-tiff", "aperio"):
-        return _open_tiff(path, vendor)
-    return OpenSlideSource(path) if vendor else PictureSource(path)
-
-
-def _open_tiff(path: Path, vendor: str | None) -> Source:
-    with tifffile.TiffFile(path) as file, ExitStack() as on_failure:
-        tiff_layout.check_whole(file)
-        pyramid = tiff_layout.pyramid(file)
-        pages = [planes[0].keyframe for planes in pyramid]
-        is_jpeg = all(page.compression == tifffile.COMPRESSION.JPEG for page in pages)
-        referee = None
-        if vendor == "aperio" or (vendor and is_jpeg and not file.is_ome):
-            referee = OpenSlideSource(path)
-            sizes = [(page.imagewidth, page.imagelength) for page in pages]
-            same_levels = sizes == [level[:2] for level in referee.levels]
-            if vendor == "aperio" and not (is_jpeg and same_levels):
-                return referee
-            on_failure.callback(referee.close)
-        source = TiffSource(path, pyramid, referee)
-        if referee and vendor == "aperio":
-            source.mpp, source.magnification = referee.mpp, referee.magnification
-        else:
-            source.mpp = tiff_layout.stated_mpp(file)
-        on_failure.pop_all()
-        return source

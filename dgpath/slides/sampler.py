@@ -82,17 +82,20 @@ class PatchGrid:
         """These patches as uint8 (N, size, size, 3), by default at ``patch_size``. Damaged ones are white."""
         size = size or self.patch_size
         patches = np.full((len(self), size, size, 3), 255, np.uint8)
-        order = self._row_by_row()
-        for index, patch in zip(order, self.select(order)._map(lambda patch: patch, size), strict=True):
+        order = self.row_by_row()
+        for index, patch in zip(
+            order, self.select(order).map_patches(lambda patch: patch, size), strict=True
+        ):
             if patch is not None:
                 patches[index] = patch
         return patches
 
-    def _row_by_row(self) -> np.ndarray:
+    def row_by_row(self) -> np.ndarray:
+        """The indices that sort the patches into the order in which they are quickest to read."""
         return np.lexsort(self.coords.T)
 
-    def _map(self, work: Callable[[np.ndarray], T], size: int) -> Iterator[T | None]:
-        """``work`` on each patch, or None for one with a damaged tile or that is mostly unscanned."""
+    def map_patches(self, work: Callable[[np.ndarray], T], size: int) -> Iterator[T | None]:
+        """``work`` on each patch at ``size`` px, or None for one that is damaged or mostly unscanned."""
         from dgpath.slides.scale import resize  # Not at the top: listing the samplers needs no reader.
 
         level, window = self._scale.level, self._scale.window
@@ -106,9 +109,9 @@ class PatchGrid:
             pixels, is_damaged = region
             if is_damaged or (pixels.shape[2] == 4 and pixels[..., 3].mean() < 128):
                 return None
-            return work(resize(self.slide._on_background(pixels), size))
+            return work(resize(self.slide.on_background(pixels), size))
 
-        return self.slide._map(level, boxes, on_region)
+        return self.slide.map_boxes(level, boxes, on_region)
 
 
 class PatchSampler(Plugin):

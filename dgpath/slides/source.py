@@ -48,6 +48,10 @@ def too_large_to_decode(what: str) -> UnreadableError:
     )
 
 
+def not_supported(what: str) -> UnreadableError:
+    return UnreadableError(f"{what} is not supported. Export or convert it to a TIFF with JPEG or LZW tiles")
+
+
 def without_needless_alpha(pixels: np.ndarray) -> np.ndarray:
     if pixels.shape[2] == 4 and pixels[..., 3].min() == 255:
         return np.stack([pixels[..., channel] for channel in range(3)], axis=-1)  # Quicker than one copy.

@@ -3,14 +3,17 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
 import imagecodecs
 import numpy as np
-from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG
+from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TIFF
 
+from dgpath.errors import InputError
+from dgpath.slides.depth import bits_in_use, to_8_bits
 from dgpath.slides.formats import MAX_DECODED_PIXELS
 from dgpath.slides.openslide_source import OpenSlideSource
 from dgpath.slides.source import (
@@ -18,12 +21,17 @@ from dgpath.slides.source import (
     Region,
     Source,
     UnreadableError,
+    not_supported,
     too_large_to_decode,
     without_needless_alpha,
 )
-from dgpath.slides.tiff_layout import Planes
+from dgpath.slides.tiff_layout import Planes, check_extents
 
 _RAW_STRIP_ROWS = 32
+_DEPTH_PIXELS = 4 << 20  # sampled to find how many of 16 bits are in use
+# The bases of every codec's errors and of tifffile's, and what a wrong size in a tile's own header leads to.
+_CODEC_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, MemoryError)
+_FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _RESTART_MARKERS = bytes(range(0xD0, 0xD8))
 
 
@@ -35,6 +43,10 @@ class TiffSource(Source):
         super().__init__([(level.width, level.height) for level in self._tiles])
         self._referee = referee
         self._file = path.open("rb", buffering=0)
+        if self._tiles[0].bits == 16:
+            bits = bits_in_use(self._spread_samples())
+            for level in self._tiles:
+                level.bits = min(level.bits, bits)
 
     def reader(self, level: int, boxes: Iterable[Box]) -> Callable[[Box], Region]:
         return _Pass(self._tiles[level], boxes, lambda index: self._decode(level, index)).read
@@ -44,17 +56,33 @@ class TiffSource(Source):
         if self._referee:
             self._referee.close()
 
+    def _spread_samples(self) -> Iterator[np.ndarray]:
+        """Tiles from all over the coarsest level, as stored. Black ones are padding, and do not count."""
+        stored, pixels = self._tiles[-1], 0
+        for index in np.random.default_rng(0).permutation(stored.count)[:1024].tolist():
+            with suppress(*_CODEC_ERRORS):
+                if (samples := stored.samples(index, self._chunks(stored, index))).any():
+                    pixels += min(samples.shape[0] * samples.shape[1], _DEPTH_PIXELS // 8)
+                    yield samples
+            if pixels >= _DEPTH_PIXELS:
+                return
+
+    def _chunks(self, stored: "_StoredLevel", index: int) -> list[bytes]:
+        return [os.pread(self._file.fileno(), count, offset) for offset, count in stored.extents(index)]
+
     def _decode(self, level: int, index: int) -> np.ndarray | None:
         stored = self._tiles[level]
         row, column = divmod(index, stored.columns)
         x, y = column * stored.tile_width, row * stored.tile_height
-        chunks = [os.pread(self._file.fileno(), count, offset) for offset, count in stored.extents(index)]
+        chunks = self._chunks(stored, index)
         is_sound = all(chunks)
         if is_sound and self._referee and stored.jpeg_space and _looks_damaged(chunks[0]):
             is_sound = self._referee_accepts(level, x, y)
         try:
             tile = stored.decode(index, chunks) if is_sound else None
-        except (RuntimeError, ValueError):  # The bases of every codec's errors, and of tifffile's.
+        except (NotImplementedError, ImportError) as error:
+            raise InputError(f"Cannot read it: {not_supported(f'its encoding ({error})')}.") from error
+        except _CODEC_ERRORS:
             tile = None
         if tile is not None and stored.jpeg_space and _was_zeroed(chunks[0], tile):
             tile = None
@@ -81,6 +109,16 @@ def _looks_damaged(jpeg: bytes) -> bool:
     return bool(scan[1:][scan[:-1] == 0xFF].tobytes().translate(None, b"\0" + _RESTART_MARKERS))
 
 
+def _jpeg_pixels(jpeg: bytes) -> int:
+    """What its frame header claims, and so what a decoder would allocate."""
+    at = 2
+    while at + 9 <= len(jpeg) and jpeg[at] == 0xFF:
+        if jpeg[at + 1] in _FRAME_MARKERS:
+            return int.from_bytes(jpeg[at + 5 : at + 7]) * int.from_bytes(jpeg[at + 7 : at + 9])
+        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+    return 0
+
+
 def _was_zeroed(jpeg: bytes, tile: np.ndarray) -> bool:
     """A lost disk block reads as zeros, which decode without complaint. Only flat areas encode to so many."""
     start = jpeg.find(b"\xff\xda")
@@ -98,6 +136,11 @@ class _StoredLevel:
         self._page = page = planes[0].keyframe
         self.width, self.height = page.imagewidth, page.imagelength
         is_jpeg = page.compression == COMPRESSION.JPEG
+        if page.compression not in TIFF.DECOMPRESSORS:
+            name = getattr(page.compression, "name", "unknown")
+            raise not_supported(f"its compression ({name}, TIFF code {int(page.compression)})")
+        if page.predictor not in TIFF.UNPREDICTORS:
+            raise not_supported(f"its compression (TIFF predictor {int(page.predictor)})")
         colours = {PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE}
         if page.photometric not in colours and not (is_jpeg and page.photometric == PHOTOMETRIC.YCBCR):
             raise UnreadableError("its colours are neither RGB nor grey. Export it as RGB")
@@ -112,17 +155,27 @@ class _StoredLevel:
         self.tile_height = page.tilelength if page.is_tiled else min(page.rowsperstrip, self.height)
         if self._is_raw:
             self.tile_height = _RAW_STRIP_ROWS
+        sides = self.width, self.height, self.tile_width, self.tile_height
+        if not all(isinstance(side, int) and side > 0 for side in sides):
+            raise UnreadableError("it is damaged: its image or its tiles have no size. Copy it again")
         if self.tile_width * self.tile_height > MAX_DECODED_PIXELS:
             raise too_large_to_decode("a strip or tile of it")
         self.columns = -(-self.width // self.tile_width)
-        self._count = self.columns * -(-self.height // self.tile_height)
+        self.count = self.columns * -(-self.height // self.tile_height)
         self._planes = [(plane.dataoffsets, plane.databytecounts, plane.jpegtables) for plane in planes]
-        if not self._is_raw and len(planes[0].dataoffsets) < self._count * self._chunks_in_page:
-            raise UnreadableError("it lists fewer tiles than its size needs. Copy or export it again")
+        for plane in planes:
+            check_extents(plane)
+            if self._is_raw:
+                is_short = sum(plane.databytecounts) < page.nbytes
+            else:
+                is_short = len(plane.dataoffsets) < self.count * self._chunks_in_page
+            if is_short:
+                raise UnreadableError("it lists fewer tiles than its size needs. Copy or export it again")
         # As in OpenSlide, the photometric tag gives the colour space: a decoder would guess YCbCr.
         self.jpeg_space = None
         if follow_tags and is_jpeg and self._samples_in_chunk == 3 and page.bitspersample == 8:
             self.jpeg_space = "RGB" if page.photometric == PHOTOMETRIC.RGB else "YCBCR"
+        self.bits = page.bitspersample  # of those stored, the bits in use
         self._decode_chunk = page.decode
         self._palette = page.colormap if page.photometric == PHOTOMETRIC.PALETTE else None
 
@@ -135,19 +188,35 @@ class _StoredLevel:
             length = min(self.tile_height, self.height - top) * row_bytes
             starts = [(sample * self.height + top) * row_bytes for sample in samples]
             return [(offsets[0] + start, length) for offsets, _, _ in self._planes for start in starts]
-        chunks = [sample * self._count + index for sample in samples]
+        chunks = [sample * self.count + index for sample in samples]
         return [(offsets[chunk], counts[chunk]) for offsets, counts, _ in self._planes for chunk in chunks]
 
     def decode(self, index: int, chunks: list[bytes]) -> np.ndarray:
         """uint8 RGB or RGBA."""
         page = self._page
+        most_pixels = 4 * max(self.tile_width, 16) * max(self.tile_height, 16)
+        if page.compression == COMPRESSION.JPEG and max(map(_jpeg_pixels, chunks)) > most_pixels:
+            raise ValueError("the tile claims to be far larger than a tile")
         if self.jpeg_space:
             tile = imagecodecs.jpeg8_decode(
                 chunks[0], tables=page.jpegtables, colorspace=self.jpeg_space, outcolorspace="RGB"
             )
             if tile.shape[:2] != (self.tile_height, self.tile_width) and page.is_tiled:
                 raise ValueError("the tile has the wrong size")
-            return tile
+        else:
+            tile = self._as_colour(self.samples(index, chunks))
+        row, column = divmod(index, self.columns)
+        needed = (
+            min(self.tile_height, self.height - row * self.tile_height),
+            min(self.tile_width, self.width - column * self.tile_width),
+        )
+        if tile.shape[0] < needed[0] or tile.shape[1] < needed[1] or tile.shape[2] not in (3, 4):
+            raise ValueError("the tile has the wrong size")
+        return tile
+
+    def samples(self, index: int, chunks: list[bytes]) -> np.ndarray:
+        """(H, W, samples), as stored."""
+        page = self._page
         if self._is_raw:
             stored_type = page.dtype.newbyteorder(page.parent.byteorder)
             shape = (-1, self.width, self._samples_in_chunk)
@@ -158,14 +227,13 @@ class _StoredLevel:
                 self._decode_chunk(chunk, index, jpegtables=table)[0][0]
                 for chunk, table in zip(chunks, tables, strict=True)
             ]
-        return self._as_colour(parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
     def _as_colour(self, tile: np.ndarray) -> np.ndarray:
         page = self._page
         if self._palette is not None:
             return (self._palette.T >> 8).astype(np.uint8)[tile[..., 0]]
-        if page.bitspersample > 8:
-            tile = (tile >> (page.bitspersample - 8)).astype(np.uint8)
+        tile = to_8_bits(tile, self.bits)
         if page.photometric == PHOTOMETRIC.MINISWHITE:
             tile = 255 - tile
         if tile.shape[2] < 3:

@@ -4,6 +4,7 @@ import os
 from codecs import BOM_UTF8
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from rich.console import Console
 from dgpath.console import make_console, progress_bar, warn
 from dgpath.errors import InputError
 from dgpath.executors.base import Executor
+from dgpath.executors.full_disk import full_disk_behind, writing_to
 from dgpath.executors.local import LocalExecutor, available_cores
 from dgpath.files import atomic_path, make_folder, safe_name
 from dgpath.slides.discovery import find_slides
@@ -20,7 +22,9 @@ from dgpath.slides.jobs import Planner, SlideJob, TiledSlide, Work, run
 from dgpath.slides.options import TileOptions
 from dgpath.slides.store import PatchStore
 
-__all__ = ["SlideJob", "TiledSlide", "stored_slide", "tile", "tile_into_folder", "tile_slides"]
+__all__ = ["SlideJob", "TiledSlide", "find_jobs", "stored_slide", "tile", "tile_into_folder", "tile_slides"]
+
+_READERS = 8  # Finding a new slide's key waits on the disk.
 
 
 def tile(
@@ -30,14 +34,27 @@ def tile(
 ) -> list[TiledSlide]:
     """Tile a slide, a folder of slides or a list of either into ``out``, as ``dgpath tile`` does.
 
-    ``options`` are those of the ``tile`` section, such as ``size``, ``mpp``, ``level`` and ``max_patches``.
+    - ``slides``: the paths of slides and folders
+    - ``out``: the folder for the patch stores, the masks and ``slides.csv``
+    - ``options``: those of the ``tile`` section, such as ``size``, ``mpp``, ``level`` and ``max_patches``
+
     Each result has ``id``, ``status`` (``ok``, ``empty`` or ``failed``), ``patches``, ``reason``,
     ``warnings`` and ``store``, the path for `PatchStore`. A bad slide raises nothing: see its status.
     """
     tile_options = TileOptions(**options)
     inputs = [slides] if isinstance(slides, str | os.PathLike) else slides
-    jobs = [SlideJob(*found) for found in find_slides(map(Path, inputs), skip=Path(out)).items()]
-    return tile_into_folder(jobs, tile_options, Path(out), executor=None, console=make_console())
+    console = make_console()
+    jobs = find_jobs(map(Path, inputs), Path(out), console)
+    return tile_into_folder(jobs, tile_options, Path(out), executor=None, console=console)
+
+
+def find_jobs(inputs: Iterable[Path], out: Path, console: Console) -> list[SlideJob]:
+    """A job for each slide among files and folders, with a warning that names the files passed over."""
+    warnings: list[str] = []
+    found = find_slides(inputs, skip=out, warnings=warnings)
+    for message in warnings:
+        warn(console, message)
+    return [SlideJob(*slide) for slide in found.items()]
 
 
 def tile_slides(
@@ -52,21 +69,18 @@ def tile_slides(
     planner = Planner(options, store_folder)
     results: dict[int, TiledSlide] = {}
     pending: dict[str, Work] = {}
-    positions = defaultdict(list)  # One file can be listed under several ids.
-    for position, slide in enumerate(slides):
-        try:
-            work = planner.plan(slide)
-        except InputError as error:
-            results[position] = TiledSlide(slide.id, "failed", reason=str(error))
-            continue
-        if finished := work.finished(slide.id):
-            results[position] = finished
-        else:
-            pending[work.key] = work
-            positions[work.key].append(position)
+    positions = defaultdict(list)  # One slide can be listed under several ids, or lie in several places.
+    with ThreadPoolExecutor(_READERS) as pool:
+        for position, found in enumerate(pool.map(partial(_look_up, planner), slides)):
+            if isinstance(found, TiledSlide):
+                results[position] = found
+            else:
+                pending.setdefault(found.key, found)
+                positions[found.key].append((position, found))
 
     if pending:
-        make_folder(Path(store_folder))
+        with writing_to(Path(store_folder)):
+            make_folder(Path(store_folder))
         # The largest first, so that none is left running alone at the end.
         works = sorted(pending.values(), key=lambda work: -work.slide.stat().st_size)
         if executor is None or (isinstance(executor, LocalExecutor) and len(works) == 1):
@@ -79,13 +93,30 @@ def tile_slides(
                     raise InputError(outcome.error)
                 work = works[outcome.index]
                 reason = outcome.error or outcome.value or "Its store was removed while it was written."
-                for position in positions[work.key]:
-                    slide_id = slides[position].id
-                    results[position] = work.finished(slide_id) or TiledSlide(
-                        slide_id, "failed", reason=reason
+                for position, copy in positions[work.key]:
+                    slide_id, own_reason = (
+                        slides[position].id,
+                        reason.replace(work.slide.name, copy.slide.name),
+                    )
+                    results[position] = _reuse(copy, slide_id) or TiledSlide(
+                        slide_id, "failed", reason=own_reason
                     )
                 progress.advance(bar)
     return [results[position] for position in range(len(slides))]
+
+
+def _look_up(planner: Planner, slide: SlideJob) -> TiledSlide | Work:
+    try:
+        work = planner.plan(slide)
+    except InputError as error:
+        return TiledSlide(slide.id, "failed", reason=str(error))
+    return _reuse(work, slide.id) or work
+
+
+def _reuse(work: Work, slide_id: str) -> TiledSlide | None:
+    if finished := work.finished(slide_id):
+        work.remember()
+    return finished
 
 
 def stored_slide(job: SlideJob, options: TileOptions, store_folder: Path) -> TiledSlide | None:
@@ -111,7 +142,8 @@ def tile_into_folder(
     from dgpath.spreadsheet import write_csv
 
     planner = Planner(options, out)
-    out = make_folder(out)
+    with writing_to(out):
+        out = make_folder(out)
     table = out / "slides.csv"
     if table.is_file() and not table.read_bytes().lstrip(BOM_UTF8).startswith(b"slide,status,patches,"):
         raise InputError(f"{table} was not written by dgpath and would be replaced. Choose another --out.")
@@ -133,12 +165,13 @@ def tile_into_folder(
             else:
                 store = PatchStore(planner.plan(slide).store)
                 with atomic_path(out / mask) as partial_file:
-                    partial_file.write_bytes(store._section("preview"))
+                    partial_file.write_bytes(store.preview())
                 row |= {"mpp": store.mpp and round(store.mpp, 5), "mask": mask}
             rows.append(row)
         write_csv(pd.DataFrame(rows), table)
     except OSError as error:
-        raise InputError(f"Cannot write to {out} ({error.strerror}). Make room and run again.") from error
+        other = InputError(f"Cannot write to {out} ({error.strerror}). Choose another --out.")
+        raise (full_disk_behind(error, out) or other) from error
     _summarise(results, out, console)
     return results
 

@@ -1,3 +1,4 @@
+import errno
 import os
 import signal
 import subprocess
@@ -70,9 +71,32 @@ def test_workers_are_reused_and_then_leave():
 def test_each_worker_has_its_gpu_its_threads_and_the_present_environment(monkeypatch):
     executor = LocalExecutor(3, threads=5, gpus=["4", "7"])
     monkeypatch.setenv("SET_LATE", "yes")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
     names = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "SET_LATE")
     outcomes = in_order(executor.map(lambda _: [os.environ[name] for name in names], range(3)))
     assert [outcome.value for outcome in outcomes] == [[gpu, "5", "5", "yes"] for gpu in "474"]
+
+
+def test_the_users_own_number_of_threads_stays(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
+    names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+    (outcome,) = LocalExecutor(2, threads=5).map(lambda _: [os.environ.get(name) for name in names], [0])
+    assert outcome.value == ["3", None]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_full_disk_in_a_job_reaches_the_caller_with_its_file(workers):
+    def save(job):
+        try:
+            raise OSError(errno.EDQUOT, "Disk quota exceeded", "runs/model.bin")
+        except OSError as error:
+            raise RuntimeError("a library's own words") from error
+
+    with pytest.raises(OSError, match=r"runs/model\.bin \(Disk quota exceeded\)") as raised:
+        next(LocalExecutor(workers).map(save, range(3)))
+    assert (raised.value.errno, raised.value.filename) == (errno.EDQUOT, "runs/model.bin")
 
 
 def test_one_worker_is_the_calling_thread_and_still_ticks():

@@ -28,7 +28,7 @@ def test_random_access_from_threads(slide, encoding, tolerance):
 
 def test_a_newer_format_is_refused(slide):
     path = tile_one(slide).store
-    path.write_bytes(path.read_bytes().replace(b'"format": 1', b'"format": 2'))
+    path.write_bytes(path.read_bytes().replace(b'"format": 2', b'"format": 3'))
     with pytest.raises(InputError, match="newer dgpath"):
         PatchStore(path)
 

@@ -104,7 +104,7 @@ def test_similar_names_are_distinct_slides(tmp_path):
     found = find_slides([tmp_path, tmp_path / "007.svs"], skip=tmp_path / "out")
     assert set(found) == {"a.x", "a.y", "north/b.svs", "south/b.svs", "c.svs", "c.TIF", "007"}
     results = run([SlideJob(*each) for each in found.items()], tmp_path / "out")
-    assert len({result.key for result in results}) == len(names)
+    assert [result.id for result in results] == list(found)
 
 
 def test_previews_of_an_earlier_run_are_not_slides(tmp_path):
