@@ -1,0 +1,1 @@
+"""`dgpath score`: the statistics of a study, for predictions from anywhere."""

@@ -1,0 +1,79 @@
+"""The arms among the inputs: their names, their baselines, and which of them have no seeds."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dgpath.errors import InputError, unknown_name
+from dgpath.scoring.inputs import Input
+
+_ERM = "erm"
+
+
+@dataclass(frozen=True)
+class Arms:
+    """``records`` are as in results.json. ``renamed`` has, for each input, its arms' new names."""
+
+    inputs: list[Input]
+    records: list[dict[str, Any]]
+    renamed: list[dict[str, str]]
+    baseline: str
+
+
+def find_arms(inputs: Sequence[Input], baseline: str | None) -> Arms:
+    """Give every row its ``algo`` and ``seed``. Tables that name one arm in an ``algo`` column share it."""
+    own_names = [_own_names(each) for each in inputs]
+    claims = Counter(name for names in own_names for name in names)
+    named, renamed, fixed, twins = [], [], {}, {}
+    for each, names in zip(inputs, own_names, strict=True):
+        may_share = "algo" in each.rows and not each.study
+        folder = each.name if each.study else Path(each.source).resolve().parent.name
+        new = {name: name if may_share or claims[name] == 1 else f"{folder}/{name}" for name in names}
+        stored = {arm["name"]: arm for arm in each.study.results["arms"]} if each.study else {}
+        for old, name in new.items():
+            is_fixed = stored[old].get("fixed", False) if stored else "seed" not in each.rows
+            if name in fixed and not (may_share and fixed[name] == is_fixed):
+                raise InputError(
+                    f"Two inputs would both be the arm '{name}' ({each.source} is one). Rename one, or give "
+                    "both an 'algo' and a 'seed' column."
+                )
+            fixed[name] = is_fixed
+            if stored:
+                twins[name] = [new[other] for other in stored[old]["baselines"]]
+        rows = each.rows.copy(deep=False)
+        rows["algo"] = rows["algo"].map(new) if "algo" in rows else new[each.name]
+        rows["seed"] = rows.get("seed", 0)
+        named.append(replace(each, rows=rows))
+        renamed.append(new)
+    if baseline is not None and baseline not in fixed:
+        raise InputError(f"--baseline: {unknown_name('arm', baseline, fixed)}")
+    first = next((name for name, others in twins.items() if not others), next(iter(fixed)))
+    chosen = baseline or next((name for name in fixed if name.casefold() == _ERM), first)
+    records = [
+        {"name": name, "fixed": fixed[name], "baselines": _baselines(name, chosen, twins, fixed)}
+        for name in dict.fromkeys([chosen, *fixed])
+    ]
+    return Arms(named, records, renamed, chosen)
+
+
+def _own_names(each: Input) -> list[str]:
+    if each.study:
+        return [arm["name"] for arm in each.study.results["arms"]]
+    return each.rows["algo"].unique().tolist() if "algo" in each.rows else [each.name]
+
+
+def _baselines(name: str, chosen: str, twins: dict[str, list[str]], names: dict[str, bool]) -> list[str]:
+    """As in a study: the baseline, and the arm's own ERM twin, such as erm+hed for masf+hed."""
+    if name == chosen:
+        return []
+    if name in twins:
+        stored = twins[name]
+        # Another baseline than the study's own stands in for all of them.
+        return stored if chosen in stored else [chosen, *(stored if not twins.get(chosen, True) else ())]
+    twin = re.sub(r"^[\w-]+", _ERM, name)
+    return list(
+        dict.fromkeys([chosen, *([twin] if chosen == _ERM and twin in names and twin != name else [])])
+    )
