@@ -55,7 +55,7 @@ class Scorer:
     def _slide(self, rows: pd.DataFrame) -> Scored:
         path = rows["store"].iloc[0]
         store = PatchStore(path)
-        picture = imagecodecs.jpeg8_decode(store._section("preview"))
+        picture = imagecodecs.jpeg8_decode(store.preview())
         places = Places(
             store.coords - store.bounds[:2], store.patch_size_level0, store.bounds[2:], True, picture
         )

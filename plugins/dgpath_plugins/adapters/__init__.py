@@ -1,3 +1,3 @@
 """Ways to adapt a model to a new site."""
 
-PLUGINS: dict[str, str] = {}
+PLUGINS = {"anchored": "anchored:Anchored", "prototypes": "prototypes:Prototypes", "refit": "refit:Refit"}

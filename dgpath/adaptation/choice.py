@@ -1,0 +1,33 @@
+"""Whom to label: the patients that best stand for a site's others."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+from scipy.cluster.vq import kmeans2
+from scipy.spatial.distance import cdist
+
+_MOST_CANDIDATES = 5000
+
+
+def choose_patients(
+    coordinates: np.ndarray, patients: np.ndarray, count: int, random: np.random.Generator, tries: int = 10
+) -> np.ndarray:
+    """The patient nearest the centre of each of ``count`` k-means clusters, the largest cluster's first.
+
+    ``coordinates`` (N, K) and ``patients`` (N,) have a row for each unit. No label has a say.
+    """
+    means = pd.DataFrame(coordinates).groupby(patients).mean()
+    if count >= len(means):
+        return means.index.to_numpy()
+    means = means.iloc[random.permutation(len(means))[: max(_MOST_CANDIDATES, count)]]
+    points = means.to_numpy()
+    starts = [random.choice(points, count, replace=False) for _ in range(tries)]
+    with warnings.catch_warnings(action="ignore"):  # An empty cluster still gets a patient below.
+        centres = [kmeans2(points, start, minit="matrix")[0] for start in starts]
+    distances = min((cdist(points, each, "sqeuclidean") for each in centres), key=lambda d: d.min(1).sum())
+    chosen: list[int] = []
+    for cluster in np.argsort(-np.bincount(distances.argmin(1), minlength=count), kind="stable"):
+        distances[chosen, cluster] = np.inf
+        chosen.append(int(distances[:, cluster].argmin()))
+    return means.index.to_numpy()[chosen]

@@ -1,0 +1,148 @@
+"""What a model carries of its sources: enough to check and adapt it, and no slide's own features."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+
+from dgpath.adaptation.familiarity import measure_familiarity
+from dgpath.adaptation.patients import PatientHashes, patients_of
+from dgpath.adaptation.space import SourceSpace
+from dgpath.adaptation.trust import UNREHEARSED, logit_spread, rehearse_trust
+from dgpath.errors import InputError
+from dgpath.targets import Target
+
+if TYPE_CHECKING:
+    from dgpath.training.inference import Scored
+    from dgpath.training.model import Model
+
+SUMMARY_FORMAT = 1
+TRAINED_ON, ADAPTED_ON = "trained_on", "adapted_on"
+_LEAST_PATIENTS = 5  # The mean and spread of fewer would give their features away.
+_MOST_ROWS = 2000
+_MOST_REMEMBERED = 16
+_remembered: dict[bytes, dict[str, Any]] = {}
+
+
+@dataclass(frozen=True)
+class SourceSummary:
+    """What is known of a model's source sites.
+
+    Attributes:
+        space: Their descriptors' ``mean`` and principal axes. ``space.coordinates(descriptors)`` is
+            ``(descriptors - space.mean) @ space.projection``, with a mean square length of 1 in the sources.
+        threshold: The distance beyond which a slide is unfamiliar.
+        expected_share: The share of source slides beyond it, when their own site was left out.
+        highest_share: That share at the source site where it was highest.
+        class_shares: The share of each class, or of each bin of another target.
+        trust: From 0 to 1, how likely a new site is to gain from its labels, as rehearsed on the sources.
+        temperature: How many times wider the model's logits are than those of the rehearsal.
+    """
+
+    space: SourceSpace
+    threshold: float
+    expected_share: float
+    highest_share: float
+    class_shares: np.ndarray
+    trust: float
+    temperature: float
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        """The summary that ``model`` carries. Raises `InputError` if it has none."""
+        if model.summary is None:
+            raise InputError(
+                "This model has no summary of its sources, as it was saved by an earlier dgpath. It still "
+                "predicts. For a summary, train it again with this version: `dgpath bench ... --final`."
+            )
+        return cls.from_arrays(model.summary)
+
+    @classmethod
+    def find(cls, model: Model) -> Self | None:
+        """The summary that ``model`` carries, if it has one."""
+        return cls.of(model) if "axes" in (model.summary or {}) else None
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """The summary in the ``arrays`` of `summarise_sources`."""
+        if arrays["format"].item() > SUMMARY_FORMAT:
+            raise InputError("This model's summary of its sources is from a newer dgpath. Upgrade dgpath.")
+        if "axes" not in arrays:
+            raise InputError(
+                f"This model has no summary of its sources: it was trained on fewer than {_LEAST_PATIENTS} "
+                "patients. It still predicts. For a summary, train it on more."
+            )
+        numbers = ("threshold", "expected_share", "highest_share", "trust", "temperature")
+        return cls(
+            SourceSpace(*(arrays[name] for name in SourceSpace.__dataclass_fields__)),
+            class_shares=arrays["class_shares"],
+            **{name: arrays[name].item() for name in numbers},
+        )
+
+    def distances(self, descriptors: np.ndarray) -> np.ndarray:
+        """How far each of (N, D) ``descriptors`` lies from the sources. Beyond 1 it is unfamiliar."""
+        return self.space.distances(descriptors) / max(self.threshold, 1e-6)
+
+
+def summarise_sources(
+    scored: Scored, rows: pd.DataFrame, target: Target, patients: Iterable[str]
+) -> dict[str, np.ndarray]:
+    """The arrays of a `SourceSummary`, and the patients' hashes. Of a very few patients, only those.
+
+    Args:
+        scored: The trained model's outputs on its training rows, or on a sample of them.
+        rows: ``id``, ``patient``, ``slide``, ``site`` and the target's columns, for each row of ``scored``.
+        target: What the model predicts.
+        patients: The ids of all source patients.
+    """
+    values: dict[str, Any] = {"format": SUMMARY_FORMAT, **patient_arrays(TRAINED_ON, patients)}
+    # Squares of larger values would overflow, and NaN fails the comparison too.
+    is_sound = (np.abs(scored.descriptors) < 1e15).all(1) & (target.strata(rows) >= 0)
+    kept = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(is_sound))[:_MOST_ROWS])
+    rows = rows.iloc[kept]
+    owners = pd.factorize(patients_of(rows))[0]
+    if len(np.unique(owners)) >= _LEAST_PATIENTS and scored.descriptors.shape[1]:
+        descriptors = np.ascontiguousarray(scored.descriptors[kept], np.float32)
+        values |= _remember(descriptors, target.strata(rows), pd.factorize(rows["site"])[0], owners, target)
+        ratio = logit_spread(scored.logits[kept]) / max(values.pop("spread"), 1e-6)
+        values["temperature"] = np.clip(ratio, 0.25, 20) if np.isfinite(ratio) else 1.0
+    return {name: np.array(value, order="C", ndmin=1) for name, value in values.items()}
+
+
+def patient_arrays(role: str, patients: Iterable[str]) -> dict[str, np.ndarray]:
+    """A summary's entries for the ``patients`` that a model was trained or adapted on."""
+    return {f"{role}.{name}": value for name, value in asdict(PatientHashes.of(patients)).items()}
+
+
+def known_patients(model: Model, role: str, patients: np.ndarray) -> np.ndarray:
+    """Whether ``model`` was trained on each of ``patients``, or adapted on, as far as its summary tells."""
+    arrays, found = model.summary or {}, np.zeros(len(patients), bool)
+    for name in (name.removesuffix(".salt") for name in arrays if name.endswith(".salt")):
+        if name.startswith(role):
+            found |= PatientHashes(arrays[f"{name}.salt"], arrays[f"{name}.hashes"]).holds(patients)
+    return found
+
+
+def _remember(
+    descriptors: np.ndarray, strata: np.ndarray, sites: np.ndarray, patients: np.ndarray, target: Target
+) -> dict[str, Any]:
+    """All that does not depend on the trained weights. The arms and seeds of a fold often share it."""
+    hasher = hashlib.sha256(f"{target.task} {target.stratum_names} {descriptors.shape}".encode())
+    for array in (descriptors, strata, sites, patients):
+        hasher.update(array.tobytes())
+    if (key := hasher.digest()) not in _remembered:
+        if len(_remembered) == _MOST_REMEMBERED:
+            del _remembered[next(iter(_remembered))]
+        space = SourceSpace.of(descriptors, patients.max() + 1)
+        shares = np.bincount(strata, minlength=len(target.stratum_names)) / len(strata)
+        values = asdict(space) | measure_familiarity(descriptors, sites, patients)._asdict()
+        values |= {"class_shares": shares, **UNREHEARSED._asdict()}
+        if target.width > 1:  # The correction that is rehearsed is one of classes' logits.
+            values |= rehearse_trust(space, descriptors, strata, shares, sites, patients)._asdict()
+        _remembered[key] = values
+    return _remembered[key]
