@@ -6,10 +6,17 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from dgpath.plugin.settings import Settings
 from dgpath.seeding import derive_seed
 from dgpath.training.backbone import Backbone
 from dgpath.training.network import autocast
 from dgpath.training.winograd import use_winograd
+
+
+def create_backbone(text: str, settings: Settings) -> Backbone:
+    """The backbone of ``NAME`` or ``NAME:MODEL``, where what follows the colon is its option ``model``."""
+    name, _, model = text.removeprefix("backbone:").partition(":")
+    return settings.create("backbone", name, {"model": model} if model else {})
 
 
 def build_backbone(backbone: Backbone, input_size: int, weights: Path | None) -> nn.Module:

@@ -8,6 +8,7 @@ from torch import nn
 
 from dgpath.errors import InputError
 from dgpath.training.backbone import Backbone
+from dgpath.training.winograd import WinogradConv2d
 
 FULL, FROZEN = "full", "frozen"
 _MAX_RANK = 1024
@@ -75,12 +76,7 @@ def _add_lora(backbone: Backbone, module: nn.Module, rank: int) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
     within = {layer for block in backbone.tunable_blocks(module) for layer in block.modules()}
-    # A subclass may pad or scale in its own way, which the low-rank branch would not follow.
-    names = [
-        name
-        for name, layer in module.named_modules()
-        if layer in within and (type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1))
-    ]
+    names = [name for name, layer in module.named_modules() if layer in within and _is_plain(layer)]
     if not names:
         raise InputError(
             f"The backbone {backbone.name} has no plain linear layer or convolution for LoRA to adapt. "
@@ -89,3 +85,8 @@ def _add_lora(backbone: Backbone, module: nn.Module, rank: int) -> None:
     # As a pattern: peft would match a list's names as suffixes.
     pattern = "|".join(map(re.escape, names))
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=pattern), module)
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Another subclass may pad or scale in its own way, which the low-rank branch would not follow."""
+    return type(layer) in (nn.Linear, nn.Conv2d, WinogradConv2d) and getattr(layer, "groups", 1) == 1

@@ -10,20 +10,21 @@ import torch
 from torch import Tensor
 
 from dgpath.errors import InputError
-from dgpath.files import atomic_path
+from dgpath.files import atomic_path, file_digest
 from dgpath.training.backbone import Backbone
 
 PRETRAINED, SCRATCH = "pretrained", "none"
 
 
 def cache_weights(backbone: Backbone, weights: str, cache: Path) -> Path | None:
-    """A safetensors file named by its content, or None to start from scratch."""
+    """A safetensors file named by its content, or None to start from scratch. A damaged one is made again."""
     if weights == SCRATCH:
         return None
     state = _fetch(backbone) if weights == PRETRAINED else read_weights(Path(weights))
-    content = safetensors.torch.save(plain_tensors(state))
+    state = plain_tensors(state)  # Frees the original, which can be many gigabytes.
+    content = safetensors.torch.save(state)
     path = cache / "weights" / f"{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
-    if not path.exists():
+    if not path.exists() or file_digest(path) != path.stem:
         with atomic_path(path) as partial:
             partial.write_bytes(content)
     return path

@@ -32,11 +32,11 @@ def use_winograd(module: nn.Module) -> None:
 
 
 class WinogradConv2d(nn.Conv2d):
-    """For training in float32 on a CPU. A forward pass alone gains nothing, so scoring takes torch's path."""
+    """For training in float32 on a CPU. Scoring and frozen layers gain little, and take torch's path."""
 
     def forward(self, input: Tensor) -> Tensor:
         if (
-            not torch.is_grad_enabled()
+            not (torch.is_grad_enabled() and self.weight.requires_grad)
             or torch.compiler.is_compiling()
             or torch._C._are_functorch_transforms_active()
             or torch.is_autocast_enabled("cpu")

@@ -161,6 +161,14 @@ def test_no_weights_is_a_choice_and_never_a_fallback(tmp_path):
             cache_weights(ThreeLayerCNN(), weights, tmp_path)
 
 
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"", lambda data: data[:-1] + b"?"])
+def test_a_damaged_file_in_the_cache_is_made_again(damage, tmp_path):
+    torch.save(ThreeLayerCNN().build(32).state_dict(), file := tmp_path / "plain.pt")
+    cached = cache_weights(ThreeLayerCNN(), str(file), tmp_path)
+    cached.write_bytes(damage(whole := cached.read_bytes()))
+    assert cache_weights(ThreeLayerCNN(), str(file), tmp_path).read_bytes() == whole
+
+
 # AlexNet's download
 
 
@@ -273,6 +281,30 @@ def test_a_saved_model_needs_neither_folder_nor_network(foundation, tmp_path):
 def test_arguments_that_do_not_fit_the_weights_leave_no_layer_random(arguments, foundation, tmp_path):
     with pytest.raises(InputError, match=r"do not fit.*blocks\.\d.*timm\.arguments"):
         loaded(Timm(model=str(foundation[0]), arguments=arguments), "pretrained", tmp_path)
+
+
+def test_a_family_that_timm_loads_leniently_leaves_no_layer_random(tmp_path):
+    config = {"architecture": "dla46x_c", "pretrained_cfg": {"mean": [0.5] * 3, "std": [0.5] * 3}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    state = timm.create_model("dla46x_c").state_dict()
+    del state["level0.0.weight"], state["fc.bias"]
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=r"lack level0\.0\.weight\)"):
+        Timm(model=str(tmp_path)).pretrained_state()
+
+
+def test_swiglu_without_its_activation_is_refused(foundation):
+    with pytest.raises(InputError, match=r"act_layer=torch\.nn\.SiLU"):
+        Timm(model=str(foundation[0]), arguments={"mlp_layer": LAYERS["mlp_layer"]})
+
+
+def test_a_folder_that_states_no_normalisation_is_not_given_imagenets(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18"}))
+    with pytest.raises(InputError, match=r"timm\.rgb_mean=R,G,B"):
+        Timm(model=str(tmp_path))
+    with pytest.raises(InputError, match="together"):
+        Timm(model=str(tmp_path), rgb_mean="0.7,0.6,0.7")
+    assert Timm(model=str(tmp_path), rgb_mean="0.7,0.6,0.7", rgb_std="0.1,0.2,0.3").std == (0.1, 0.2, 0.3)
 
 
 def test_a_folder_without_weights_names_both_ways_out(foundation, tmp_path):

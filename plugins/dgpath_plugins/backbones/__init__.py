@@ -1,9 +1,30 @@
-"""Backbones, one to a file."""
+"""Backbones, one family to a file."""
 
 PLUGINS = {
     "alexnet": "alexnet:AlexNet",
     "timm": "timm:Timm",
+    "hf": "hf:HuggingFace",
     "cnn3": "cnn3:ThreeLayerCNN",
     "resnet18": "resnet:ResNet18",
     "resnet50": "resnet:ResNet50",
+    "uni": "pathology:UNI",
+    "uni2": "pathology:UNI2",
+    "virchow": "pathology:Virchow",
+    "virchow2": "pathology:Virchow2",
+    "h-optimus-0": "pathology:HOptimus0",
+    "h-optimus-1": "pathology:HOptimus1",
+    "h0-mini": "pathology:H0Mini",
+    "prov-gigapath": "pathology:ProvGigaPath",
+    "phikon": "pathology:Phikon",
+    "phikon-v2": "pathology:PhikonV2",
+    "hibou-b": "pathology:HibouB",
+    "hibou-l": "pathology:HibouL",
+    "midnight": "pathology:Midnight",
+    "kaiko-s16": "pathology:KaikoS16",
+    "kaiko-s8": "pathology:KaikoS8",
+    "kaiko-b16": "pathology:KaikoB16",
+    "kaiko-b8": "pathology:KaikoB8",
+    "kaiko-l14": "pathology:KaikoL14",
+    "lunit-s16": "pathology:LunitS16",
+    "lunit-s8": "pathology:LunitS8",
 }

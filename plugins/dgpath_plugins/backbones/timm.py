@@ -1,16 +1,21 @@
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import timm
-import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
-from dgpath import Backbone, InputError, option
+from dgpath import Cohort, InputError, option
+from dgpath_plugins.backbones.colours import StatedColours
+from dgpath_plugins.backbones.hub import cause_of, explained_download
+from dgpath_plugins.backbones.published import warnings_about
 from dgpath_plugins.backbones.timm_arguments import as_keywords, read_value
-from dgpath_plugins.backbones.timm_config import cause_of, full_name, resolve
+from dgpath_plugins.backbones.timm_config import LOCAL_COPY, full_name, repository, resolve
+from dgpath_plugins.backbones.tokens import pool_tokens
 
 
-class Timm(Backbone):
+class Timm(StatedColours):
     """Any timm model, without its classifier: `timm:NAME`, `timm:hf-hub:ORG/REPO` or `timm:FOLDER`.
 
     Its normalisation and input size are those of its own configuration. Patches are never cropped for it.
@@ -25,17 +30,23 @@ class Timm(Backbone):
     )
 
     def check_options(self) -> None:
+        super().check_options()
         self.arguments = {key: read_value(value) for key, value in self.arguments.items()}
-        self.resolved = self.resolved or resolve(self.model)
+        if not self.resolved:
+            self.resolved = resolve(self.model)
+            _check_activation({**self.resolved["arguments"], **self.arguments})
         if self.resolved.get("model") != self.model:
             raise InputError(f"timm.resolved does not describe {self.model}. Leave it out: it is filled in.")
         self._keywords = as_keywords({**self.resolved["arguments"], **self.arguments})
         self._keywords.pop("num_classes", None)
         config = self.resolved["config"]
-        self.mean, self.std = tuple(config["mean"]), tuple(config["std"])
+        self.set_colours(self.model, config["mean"], config["std"])
         self.min_size = max(config["min_input_size"] or [32])
         if self.resolved["needs_size"]:
             self.fixed_size = self._side(self._keywords.get("img_size") or config["input_size"][1:])
+
+    def warnings_for(self, cohort: Cohort) -> list[str]:
+        return warnings_about(repository(self.model), cohort)
 
     def build(self, input_size: int) -> nn.Module:
         architecture, config = self.resolved["architecture"], self.resolved["config"]
@@ -51,17 +62,22 @@ class Timm(Backbone):
         stored = self.resolved["arguments"]
         overlay = {"num_classes": stored["num_classes"]} if "num_classes" in stored else None
         try:
-            return timm.create_model(
-                full_name(self.model), pretrained=True, pretrained_cfg_overlay=overlay, **self._keywords
-            ).state_dict()
+            with explained_download(repository(self.model), LOCAL_COPY), _missing_keys() as missing:
+                module = timm.create_model(
+                    full_name(self.model), pretrained=True, pretrained_cfg_overlay=overlay, **self._keywords
+                )
         except (TypeError, AssertionError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and "loading state_dict" not in str(error):
                 raise
             raise self._misfit(error) from error
+        # timm loads some families leniently, for the sake of its own checkpoints that lack a head.
+        heads = {name.partition(".")[0] for name in self._classifiers}
+        if lost := sorted(key for key in missing if key.partition(".")[0] not in heads):
+            raise self._misfit(LookupError(f"its weights lack {', '.join(lost)}"))
+        return module.state_dict()
 
     def load_state(self, module: nn.Module, state: Mapping[str, Tensor]) -> None:
-        classifiers = self.resolved["config"]["classifier"] or []
-        classifiers = [classifiers] if isinstance(classifiers, str) else classifiers
+        classifiers = self._classifiers
         # Some heads hold more than their linear layer, and go as a whole.
         emptied = [
             name
@@ -70,6 +86,11 @@ class Timm(Backbone):
         ]
         self.head_names = (*classifiers, *emptied)
         super().load_state(module, state)
+
+    @property
+    def _classifiers(self) -> list[str]:
+        names = self.resolved["config"]["classifier"] or []
+        return [names] if isinstance(names, str) else names
 
     def _side(self, size: Any) -> int:
         match size:
@@ -84,11 +105,30 @@ class Timm(Backbone):
         )
 
 
+def _check_activation(arguments: Mapping[str, Any]) -> None:
+    """No weight's shape betrays a wrong activation."""
+    if "SwiGLU" in str(arguments.get("mlp_layer")) and "act_layer" not in arguments:
+        raise InputError(
+            "With a SwiGLU mlp_layer alone, timm may keep GELU, and the features are then wrong. Add "
+            "--set timm.arguments.act_layer=torch.nn.SiLU, or the activation of the model's card."
+        )
+
+
+@contextmanager
+def _missing_keys() -> Iterator[set[str]]:
+    """What `load_state_dict` finds missing in the modules that are made inside the block."""
+    missing: set[str] = set()
+
+    def watch(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        parent.register_load_state_dict_post_hook(lambda _, keys: missing.update(keys.missing_keys))
+
+    with register_module_module_registration_hook(watch):
+        yield missing
+
+
 def _pool_tokens(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     """Tokens (N, T, D) → the class token, if any, beside the mean patch token. Registers are left out."""
     if output.ndim != 3:
         return output
-    patches = output[:, getattr(module, "num_prefix_tokens", 0) :].mean(1)
-    return (
-        patches if getattr(module, "cls_token", None) is None else torch.cat([output[:, 0], patches], dim=1)
-    )
+    pooling = "mean" if getattr(module, "cls_token", None) is None else "cls+mean"
+    return pool_tokens(output, getattr(module, "num_prefix_tokens", 0), pooling)

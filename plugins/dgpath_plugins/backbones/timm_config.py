@@ -1,6 +1,5 @@
 """From a timm model's name to all that is needed to build it with no network."""
 
-import textwrap
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,9 @@ from timm.models import PretrainedCfg, get_deprecated_models, load_model_config_
 from timm.models._hub import load_model_config_from_path
 
 from dgpath import InputError
+from dgpath_plugins.backbones.hub import cause_of, explained_download
 
+LOCAL_COPY = "For a copy of the repository, give --backbone timm:FOLDER, or --weights FILE."
 _HUB, _FOLDER = "hf-hub:", "local-dir:"
 _KEPT = ("input_size", "fixed_input_size", "min_input_size", "mean", "std", "classifier")
 
@@ -25,6 +26,11 @@ def full_name(model: str) -> str:
     return f"{_FOLDER}{folder}" if model.startswith(_FOLDER) or (model and folder.is_dir()) else model
 
 
+def repository(model: str) -> str:
+    """ORG/REPO of a name on the Hub. Any other name stays as it is."""
+    return full_name(model).removeprefix(_HUB).partition("@")[0]
+
+
 def resolve(model: str) -> dict[str, Any]:
     """The architecture, its stored arguments, and the input that it expects, as JSON values."""
     name = full_name(model)
@@ -34,7 +40,8 @@ def resolve(model: str) -> dict[str, Any]:
             f"{model} is a '{architecture}', which timm {timm.__version__} does not have. Upgrade timm."
         )
     usual = timm.get_pretrained_cfg(architecture) or PretrainedCfg()
-    config = {**PretrainedCfg(classifier=usual.classifier).to_dict(remove_null=False), **config}
+    defaults = PretrainedCfg(classifier=usual.classifier).to_dict(remove_null=False)
+    config = {**defaults, "mean": None, "std": None, **config}  # timm would assume ImageNet's colours.
     return {
         "model": model,
         "architecture": architecture,
@@ -45,10 +52,6 @@ def resolve(model: str) -> dict[str, Any]:
             key: list(config[key]) if isinstance(config[key], tuple) else config[key] for key in _KEPT
         },
     }
-
-
-def cause_of(error: Exception) -> str:
-    return textwrap.shorten(str(error), 240, placeholder=" ...") or type(error).__name__
 
 
 def _registered(name: str) -> tuple[dict[str, Any], str, dict[str, Any]]:
@@ -67,11 +70,14 @@ def _stored(name: str) -> tuple[dict[str, Any], str, dict[str, Any]]:
     is_on_hub = name.startswith(_HUB)
     load = load_model_config_from_hf if is_on_hub else load_model_config_from_path
     try:
-        return load(name.partition(":")[2])
+        with explained_download(repository(name), LOCAL_COPY):
+            return load(name.partition(":")[2])
+    except InputError:
+        raise
     except KeyError as error:
         raise InputError(
-            f"The config.json of {name} has no {error}, so it is not a timm model. Extract its features with "
-            "its own library, and give those as --data."
+            f"The config.json of {name} has no {error}, so it is not a timm model. For one of transformers, "
+            f"give --backbone hf:{name.partition(':')[2]}."
         ) from error
     except Exception as error:
         fix = (
