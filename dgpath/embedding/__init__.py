@@ -1,0 +1,1 @@
+"""Slides to feature files."""

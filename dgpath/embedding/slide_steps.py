@@ -1,0 +1,91 @@
+"""What happens to one slide: it is found finished, or it is tiled and embedded."""
+
+import shutil
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dgpath.console import make_console
+from dgpath.data.batches import prefetch
+from dgpath.embedding.embedder import Embedder
+from dgpath.embedding.feature_file import Header, reuse_features, write_features
+from dgpath.embedding.folder import EmbeddedSlide
+from dgpath.errors import InputError
+from dgpath.executors.full_disk import FullDiskError
+from dgpath.files import digest, safe_name
+from dgpath.slides.jobs import Planner, SlideJob, TiledSlide
+from dgpath.slides.options import TileOptions
+from dgpath.slides.store import PatchStore
+from dgpath.slides.tiling import tile_slides
+
+
+class SlideSteps:
+    """A slide's patches lie in ``out/.patches`` only until its features are written."""
+
+    def __init__(self, out: Path, recipe: dict[str, Any], tiling: TileOptions, unit: str) -> None:
+        self._out, self._recipe, self._tiling, self._unit = out, recipe, tiling, unit
+        self._scratch = out / ".patches"
+        self._planner = Planner(tiling, self._scratch)
+
+    def finished(self, slide: SlideJob) -> EmbeddedSlide | None:
+        """The slide's result, if its file is whole and was made from this slide by this recipe."""
+        if not self._path(slide.id).exists():
+            return None
+        try:
+            header = reuse_features(
+                self._path(slide.id), self._key(self._planner.plan(slide).key), self._unit
+            )
+        except InputError as error:
+            return EmbeddedSlide(slide.id, "failed", reason=str(error))
+        return self._result(header) if header else None
+
+    def tiled(self, slides: Sequence[SlideJob], *, ahead: bool) -> Generator[TiledSlide, None, None]:
+        """Each slide's patches in turn. With ``ahead``, the next ones are cut while the caller works."""
+
+        def tile(slide: SlideJob) -> TiledSlide:
+            return tile_slides(
+                [slide], self._tiling, self._folder(slide.id), console=make_console(quiet=True)
+            )[0]
+
+        try:
+            for result in prefetch(tile, slides, threads=int(ahead)):
+                yield result
+                shutil.rmtree(self._folder(result.id), ignore_errors=True)
+        finally:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def embed(self, slide: TiledSlide, embedder: Embedder, report: Callable[[float], None]) -> EmbeddedSlide:
+        """Write the features. ``report`` gets the share of the slide that is done."""
+        if slide.store is None:
+            return EmbeddedSlide(slide.id, slide.status, 0, slide.reason, slide.warnings)
+        try:
+            store = PatchStore(slide.store)
+            header = Header(
+                slide.id,
+                self._key(slide.key),
+                self._recipe["encoder"],
+                store.coords,
+                store.patch_size,
+                store.patch_size_level0,
+                store.mpp,
+                slide.warnings,
+            )
+            write_features(self._path(slide.id), header, embedder.features(store, report), self._unit)
+        except FullDiskError:
+            raise
+        except InputError as error:
+            return EmbeddedSlide(slide.id, "failed", reason=str(error))
+        return self._result(header)
+
+    def _result(self, header: Header) -> EmbeddedSlide:
+        path = self._path(header.slide)
+        return EmbeddedSlide(header.slide, "ok", len(header.coords), "", header.warnings, path, header.mpp)
+
+    def _key(self, tiling_key: str) -> str:
+        return digest([tiling_key, self._recipe])
+
+    def _path(self, slide_id: str) -> Path:
+        return self._out / f"{safe_name(slide_id)}.h5"
+
+    def _folder(self, slide_id: str) -> Path:
+        return self._scratch / digest(slide_id)
