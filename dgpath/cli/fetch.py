@@ -21,7 +21,10 @@ def command(
     settings: flags.Set = None,
     plugin: flags.PluginFiles = None,
 ) -> None:
-    """Download a public dataset and write its manifest. Run it again to resume."""
+    """Download a public dataset and write its manifest. Run it again to resume.
+
+    Example: `dgpath fetch tcga-rcc --out tcga`
+    """
     from dgpath.console import make_console
     from dgpath.files import default_cache, make_folder
     from dgpath.plugin.registry import registry

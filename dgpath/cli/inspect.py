@@ -3,9 +3,19 @@
 import json
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from dgpath.cli import flags
+
+Task = Annotated[str | None, Option(help="classification, regression or survival.", rich_help_panel="Table")]
+TimeColumn = Annotated[str | None, Option(help="Column with the time.", rich_help_panel="Table")]
+EventColumn = Annotated[str | None, Option(help="Column with the event.", rich_help_panel="Table")]
+Where = Annotated[
+    list[str] | None, Option(metavar="COLUMN=A,B", help="Keep these rows.", rich_help_panel="Table")
+]
+Merge = Annotated[
+    list[str] | None, Option(metavar="COLUMN:NEW=A,B", help="Merge values.", rich_help_panel="Table")
+]
 
 
 def command(
@@ -18,10 +28,18 @@ def command(
     slide_column: flags.SlideColumn = None,
     clinical: flags.Clinical = None,
     root: flags.Root = None,
+    task: Task = None,
+    time_column: TimeColumn = None,
+    event_column: EventColumn = None,
+    where: Where = None,
+    merge: Merge = None,
     settings: flags.Set = None,
     plugin: flags.PluginFiles = None,
 ) -> None:
-    """Count a cohort by site and class, and say what in it would distort a benchmark."""
+    """Count a cohort by site and class, and say what in it would distort a benchmark.
+
+    Example: `dgpath inspect cohort.csv --where sex=female`
+    """
     from dgpath.console import make_console
     from dgpath.data.inspection import inspect_cohort
     from dgpath.data.inspection_view import print_inspection
@@ -42,6 +60,11 @@ def command(
         slide_column=slide_column,
         clinical=clinical,
         root=root,
+        task=task,
+        time_column=time_column,
+        event_column=event_column,
+        where=where or None,
+        merge=merge or None,
     )
     inspection = inspect_cohort(cohort, every_slide=True)
     if as_json:

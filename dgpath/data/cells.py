@@ -106,7 +106,7 @@ def gaps_in(texts: pd.Series, role: str, stated: Collection[str] | None) -> list
     if stated is not None:
         keys = set(map(spelling_key, stated))
         return [text for text in distinct if spelling_key(text) in keys]
-    doubtful = [text for text in distinct if len(text) < 30 and may_be_gap(text)]
+    doubtful = [text for text in distinct if len(text) < 30 and not text[-1].isdigit() and may_be_gap(text)]
     if role == "number" or not doubtful:
         return doubtful
     if role == "covariate" and all(is_number(text) for text in set(distinct).difference(doubtful)):

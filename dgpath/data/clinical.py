@@ -13,10 +13,10 @@ from dgpath.data.cleaning import map_distinct, spelling_key
 from dgpath.data.cohort import Cohort
 from dgpath.data.roles import USUAL_NAMES, Table
 from dgpath.data.selection import keep_rows
+from dgpath.data.tables import MAX_CELLS
 from dgpath.data.wording import column_key, counted, some
 from dgpath.errors import InputError
 
-MAX_JOINED_CELLS = 200_000_000
 CLINICAL_ROW = "clinical row"
 _JOINED_ROLES = ("label", "site", "time", "event")
 _ID_TITLE = re.compile(r"ids?$|uuid|barcode|patient|case|subject|participant|sample|identifier")
@@ -38,9 +38,9 @@ def join(manifest: Table, clinical: Table, warnings: list[str]) -> Table:
     ours, theirs = _matching_ids(manifest, clinical)
     theirs = theirs[theirs != ""]
     repeats = ours.map(theirs.value_counts()).fillna(1).sum()
-    if repeats * (len(clinical.header) + len(manifest.header)) > MAX_JOINED_CELLS:
+    if repeats * (len(clinical.header) + len(manifest.header)) > MAX_CELLS:
         raise InputError(
-            f"Joining {clinical.source} would pass the limit of {MAX_JOINED_CELLS:,} cells. "
+            f"Joining {clinical.source} would pass the limit of {MAX_CELLS:,} cells. "
             "Delete the columns and repeated rows that the study does not need."
         )
     pairs = pd.DataFrame({"key": ours, "ours": ours.index}).merge(

@@ -3,14 +3,15 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from dgpath.data.cohort import ItemKind
-from dgpath.data.feature_files import FEATURE_SUFFIXES, holds_features
+from dgpath.data.feature_files import FEATURE_SUFFIXES, LESSER_SUFFIXES, holds_features
 from dgpath.data.patch_files import PATCH_SUFFIXES, is_region, spread_sample
 from dgpath.data.wording import UNPRINTABLE, some
 from dgpath.errors import InputError
-from dgpath.slides.formats import PICTURE_SUFFIXES, SLIDE_SUFFIXES
+from dgpath.slides.formats import PICTURE_SUFFIXES, SLIDE_SUFFIXES, is_dicom
 
 _SUFFIXES: dict[ItemKind, frozenset[str]] = {
     "slides": SLIDE_SUFFIXES | PICTURE_SUFFIXES,
@@ -19,6 +20,12 @@ _SUFFIXES: dict[ItemKind, frozenset[str]] = {
 }
 KNOWN_SUFFIXES = frozenset().union(*_SUFFIXES.values())
 _SCANNER_SUFFIXES = _SUFFIXES["slides"] - _SUFFIXES["patches"]
+_PICKLE_SUFFIXES = {".pkl", ".pickle", ".joblib"}
+_UNREAD_SUFFIXES = (
+    {".gif", ".jfif", ".heic", ".avif", ".jxl", ".ppm", ".pgm", ".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"}
+    | {".zarr", ".tfrecord", ".tfrecords", ".mat", ".safetensors", ".parquet", ".hdf", ".he5"}
+    | _PICKLE_SUFFIXES
+)
 _TIFF_SUFFIXES = {".tif", ".tiff"}
 
 
@@ -34,8 +41,11 @@ def stem_of(path: str) -> str:
     return name[:-4] if name.lower().endswith(".ome") else name
 
 
-def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Every slide, image and feature file under ``folder``, in order, through links, but for hidden ones."""
+def walk(folder: str, unread: list[str], above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """Every slide, image and feature file under ``folder``, in order, through links, but for hidden ones.
+
+    ``unread`` collects the images, features and archives that are in a format that dgpath does not read.
+    """
     real = os.path.realpath(folder)
     if real in above:
         return
@@ -47,8 +57,10 @@ def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
     if Path(folder, "stores").is_dir() and Path(folder, "slides.csv").is_file():
         entries = [entry for entry in entries if not entry[0].endswith("/masks")]  # `dgpath tile` drew these.
     for path, is_folder in entries:
-        if is_folder:
-            yield from walk(path, above | {real})
+        if suffix_of(path) in _UNREAD_SUFFIXES and (not is_folder or suffix_of(path) == ".zarr"):
+            unread.append(path)
+        elif is_folder:
+            yield from walk(path, unread, above | {real})
         elif suffix_of(path) in KNOWN_SUFFIXES:
             if UNPRINTABLE.search(path):
                 raise InputError(f"The name {path!r} has a control character or is not UTF-8. Rename it.")
@@ -63,7 +75,9 @@ def choose_files(paths: Sequence[str], kind: ItemKind | None) -> list[str]:
     """Those of ``paths`` that are data, not the masks, thumbnails and coordinates left beside it."""
     if kind:
         paths = [path for path in paths if suffix_of(path) in _SUFFIXES[kind]]
-    features = [path for path in paths if suffix_of(path) in FEATURE_SUFFIXES and holds_features(path)]
+    paths = [path for path in paths if suffix_of(path) not in FEATURE_SUFFIXES or holds_features(path)]
+    paths = [path for path in paths if suffix_of(path) not in LESSER_SUFFIXES] or paths
+    features = [path for path in paths if suffix_of(path) in FEATURE_SUFFIXES]
     with_coords = {_clam_twin(path) for path in features if suffix_of(path) != ".pt"}
     features = [path for path in features if suffix_of(path) != ".pt" or _clam_twin(path) not in with_coords]
     images = [path for path in paths if suffix_of(path) not in FEATURE_SUFFIXES]
@@ -88,6 +102,14 @@ def kind_of(paths: Sequence[str], stated: ItemKind | None = None) -> ItemKind:
             )
         return stated
     if not suffixes:
+        if pickles := examples.keys() & _PICKLE_SUFFIXES:
+            raise InputError(
+                f"{examples[min(pickles)]} is a pickle, which is unsafe to load. Save each slide's features "
+                "as HDF5 (a dataset called 'features'), with numpy.save or with torch.save."
+            )
+        with suppress(OSError):
+            if Path(paths[0]).is_file() and is_dicom(Path(paths[0])):  # These often have no suffix.
+                return "slides"
         raise InputError(
             f"{paths[0]} is not a slide, a patch or a feature file. Check the path, or name the column with "
             f"--path-column. The suffixes that dgpath reads: {' '.join(sorted(KNOWN_SUFFIXES))}."
@@ -133,7 +155,7 @@ def locate(
 def _index(base: str, kind: ItemKind | None) -> dict[str, list[str]]:
     """The files under ``base`` by ``stem``, and by ``folder/stem``."""
     index = defaultdict(list)
-    for file in choose_files(list(walk(base)), kind):
+    for file in choose_files(list(walk(base, [])), kind):
         index[stem_of(file)].append(file)
         index[f"{_folder_of(file)}/{stem_of(file)}"].append(file)
     return index

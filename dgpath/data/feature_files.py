@@ -1,20 +1,29 @@
-"""Precomputed features, one file a slide, as CLAM, TRIDENT and STAMP write them."""
+"""Precomputed features, one file a slide, as CLAM, TRIDENT, STAMP and people's own scripts write them."""
 
 import os
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dgpath.data.feature_layout import Layout, hdf5_layout, torch_layout
+from dgpath.data.feature_arrays import FeatureArray, NoFeaturesError
+from dgpath.data.feature_layout import Layout
+from dgpath.data.wording import counted, some
 from dgpath.errors import InputError
 
-FEATURE_SUFFIXES = (".h5", ".hdf5", ".pt")
-_DATASETS = ("features", "feats")
+_HDF5_SUFFIXES, _TORCH_SUFFIXES = (".h5", ".hdf5"), (".pt", ".pth")
+# Beside images these are as often masks or weights, so they count only where there is nothing else.
+LESSER_SUFFIXES = (".npy", ".npz", ".pth")
+FEATURE_SUFFIXES = (*_HDF5_SUFFIXES, ".pt", *LESSER_SUFFIXES)
 _MOST_OPEN_FILES = 64
+_MOST_HELD_BYTES = 2**28
+_MOST_REMEMBERED_FILES = 200_000
+_TRIDENT_FOLDER = re.compile(r"px_overlap/(?:slide_)?features_([^/]+)/[^/]+$")
 
 
 class FeatureCoords(NamedTuple):
@@ -25,21 +34,47 @@ class FeatureCoords(NamedTuple):
     unit: Literal["px", "um"]
 
 
+class Description(NamedTuple):
+    """What opening a feature file once tells. ``layout`` is False if it is yet to be worked out."""
+
+    rows: int
+    width: int
+    encoder: str
+    layout: Layout | Literal[False] | None
+
+
 class FeatureFiles:
-    """A `Source` of feature vectors. A file with one vector for the whole slide holds one sample."""
+    """A `Source` of feature vectors. A file with one vector for the whole slide holds one sample.
+
+    ``encoders`` has the paths of each encoder that the files name.
+    """
 
     def __init__(self, paths: Sequence[str]) -> None:
         self.paths = [str(path) for path in paths]
-        shapes = [feature_shape(path) for path in self.paths]
-        by_width = {width: path for path, (rows, width) in zip(self.paths, shapes, strict=True) if rows}
+        described = [describe(path) for path in self.paths]
+        by_width: dict[int, list[str]] = {}
+        self.encoders: dict[str, list[str]] = {}
+        spellings: dict[str, str] = {}
+        for path, (rows, width, encoder, _) in zip(self.paths, described, strict=True):
+            if rows:
+                by_width.setdefault(width, []).append(f"{path} (by {encoder})" if encoder else path)
+            if rows and encoder:
+                encoder = spellings.setdefault(re.sub(r"[\W_]", "", encoder.casefold()), encoder)
+                self.encoders.setdefault(encoder, []).append(path)
         if len(by_width) != 1:
-            found = (
-                ", ".join(f"{width} in {path}" for width, path in by_width.items()) or "every file is empty"
+            found = [
+                f"{width} in {files[0]}" + (f" and {counted(len(files) - 1, 'other')}" if files[1:] else "")
+                for width, files in by_width.items()
+            ]
+            advice = "Use one encoder for all slides"
+            if len(by_width) > 2 and len({each.rows for each in described}) == 1:
+                advice = "They seem to be saved as (width, patches): transpose them"
+            raise InputError(
+                f"The features need one width ({some(found) or 'every file is empty'}). {advice}."
             )
-            raise InputError(f"The features need one width ({found}). Use one encoder for all slides.")
         self.width: int = next(iter(by_width))
-        self.counts = np.array([rows for rows, _ in shapes], dtype=np.int64)
-        self._layouts: dict[int, Layout | None] = {}
+        self.counts = np.array([each.rows for each in described], dtype=np.int64)
+        self._layouts = [each.layout for each in described]
         self._local = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,10 +90,11 @@ class FeatureFiles:
             raise IndexError("An offset lies outside its feature file.")
         features = np.empty((len(items), self.width), dtype=np.float32)
         order = np.lexsort((offsets, items))
-        for places in np.split(order, np.flatnonzero(np.diff(items[order])) + 1) if len(order) else ():
-            item = int(items[places[0]])
-            with _reading(self.paths[item]):
-                features[places] = self._rows(item, offsets[places])
+        with np.errstate(over="ignore", invalid="ignore"):  # Such values are named below.
+            for places in np.split(order, np.flatnonzero(np.diff(items[order])) + 1) if len(order) else ():
+                item = int(items[places[0]])
+                with _reading(self.paths[item]):
+                    features[places] = self._rows(item, offsets[places])
         if not (finite := np.isfinite(features).all(axis=1)).all():
             bad = finite.argmin()
             raise InputError(
@@ -69,109 +105,100 @@ class FeatureFiles:
 
     def coords(self, item: int) -> FeatureCoords | None:
         """The patches' places, if the file has them."""
-        import h5py
-
-        path = self.paths[item]
-        if _is_torch(path):
-            return None
-        with _reading(path), h5py.File(path, "r", locking=False) as file:
-            stored = file.get("coords")
-            if stored is None or stored.shape != (self.counts[item], 2) or not self.counts[item]:
+        path, rows = self.paths[item], self.counts[item]
+        with _reading(path), closing(_open(path)) as array:
+            xy = array.coords() if rows else None
+            if xy is None or xy.dtype.kind not in "fiu" or xy.size != 2 * rows or xy.shape[-1] != 2:
                 return None
-            xy, attributes = stored[:], {**file.attrs, **stored.attrs}
-            in_microns = "feats" in file and attributes.get("unit", "um") in ("um", b"um")
-        side = attributes.get("tile_size_um", attributes.get("tile_size")) if in_microns else None
-        side = side or attributes.get("patch_size_level0") or _grid_step(xy)
-        return FeatureCoords(xy, float(side), "um" if in_microns else "px") if side else None
+            xy = xy.reshape(rows, 2)
+            stated = array.attributes(("unit", "tile_size_um", "tile_size", "patch_size_level0"))
+            in_microns = array.name == "feats" and path.lower().endswith(_HDF5_SUFFIXES)
+            in_microns = in_microns and stated.get("unit", "um") in ("um", b"um")
+            side = stated.get("tile_size_um", stated.get("tile_size")) if in_microns else None
+            side = side or stated.get("patch_size_level0") or _grid_step(xy)
+            return FeatureCoords(xy, float(side), "um" if in_microns else "px") if side else None
 
     def _rows(self, item: int, offsets: np.ndarray) -> np.ndarray:
         """The rows at sorted ``offsets``."""
-        path = self.paths[item]
-        if item not in self._layouts:
-            array = _open_array(path)
-            self._layouts[item] = torch_layout(path, array) if _is_torch(path) else hdf5_layout(array)
+        if self._layouts[item] is False:
+            with closing(_open(self.paths[item])) as array:
+                self._layouts[item] = array.layout()
         if layout := self._layouts[item]:
-            return layout.read(path, offsets)
-        array = self._opened(item)
-        if _is_torch(path):
-            return array.reshape(-1, self.width)[offsets.tolist()].float().numpy()
-        if array.ndim == 1:
-            return array[:]
-        first, last = offsets[0], offsets[-1]
-        if last - first < 8 * len(offsets):
-            return array[first : last + 1][offsets - first]
-        return np.stack([array[offset] for offset in offsets])
+            return layout.read(self.paths[item], offsets)
+        return self._opened(item).read(offsets)
 
-    def _opened(self, item: int) -> Any:
+    def _opened(self, item: int) -> FeatureArray:
         """From this thread's most recently used files. A forked process opens its own."""
         cache = vars(self._local).setdefault(str(os.getpid()), OrderedDict())
-        cache[item] = cache.pop(item) if item in cache else _open_array(self.paths[item])
-        if len(cache) > _MOST_OPEN_FILES:
-            cache.popitem(last=False)
+        if item in cache:
+            cache.move_to_end(item)
+            return cache[item]
+        cache[item] = _open(self.paths[item])
+        while len(cache) > _MOST_OPEN_FILES or (
+            len(cache) > 1 and sum(array.held_bytes for array in cache.values()) > _MOST_HELD_BYTES
+        ):
+            cache.popitem(last=False)[1].close()
         return cache[item]
+
+
+def describe(path: str) -> Description:
+    """A file's description, for which a process opens it only once while it stays the same."""
+    with _reading(path):
+        status = os.stat(path)  # noqa: PTH116
+        return _describe(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@lru_cache(_MOST_REMEMBERED_FILES)
+def _describe(path: str, size: int, *times: int) -> Description:
+    if not size:
+        raise ValueError("it is empty, with 0 bytes")
+    with closing(_open(path)) as array:
+        layout = None if not array.rows else array.layout() if array.is_layout_quick else False
+        folder = _TRIDENT_FOLDER.search(path)
+        return Description(array.rows, array.width, array.encoder or (folder[1] if folder else ""), layout)
+
+
+def feature_shape(path: str) -> tuple[int, int]:
+    """The number of a file's patches, and their width."""
+    return describe(path)[:2]
 
 
 def holds_features(path: str) -> bool:
     """False for an HDF5 file with no features, such as CLAM's and TRIDENT's patch coordinates."""
-    import h5py
-
     try:
-        with h5py.File(path, "r", locking=False) as file:
-            return any(name in file for name in _DATASETS)
-    except OSError:
-        return True  # A torch file, or a damaged one that reading will report.
+        if path.lower().endswith(_HDF5_SUFFIXES):
+            describe(path)
+    except InputError as error:
+        return not isinstance(error.__cause__, NoFeaturesError)  # Reading will report a damaged one.
+    return True
 
 
-def _is_torch(path: str) -> bool:
-    return path.lower().endswith(".pt")
+def _open(path: str) -> FeatureArray:
+    """Each format's library is imported only for its own files."""
+    if path.lower().endswith(_TORCH_SUFFIXES):
+        from dgpath.data.feature_torch import TorchFeatures
+
+        return TorchFeatures(path)
+    if path.lower().endswith((".npy", ".npz")):
+        from dgpath.data.feature_numpy import NumpyFeatures
+
+        return NumpyFeatures(path)
+    from dgpath.data.feature_hdf5 import Hdf5Features
+
+    return Hdf5Features(path)
 
 
 @contextmanager
 def _reading(path: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"Cannot read features from {path}: {error}. Replace it, or leave it out."
-        ) from error
-
-
-def _open_array(path: str) -> Any:
-    """An h5py dataset or a torch tensor, neither of them loaded."""
-    if _is_torch(path):
-        return _open_tensor(path)
-    import h5py
-
-    file = h5py.File(path, "r", locking=False)
-    for name in _DATASETS:
-        if isinstance(array := file.get(name), h5py.Dataset) and array.dtype.kind in "fiu":
-            return array
-    raise ValueError(f"it has no numbers called 'features' or 'feats', only: {', '.join(file) or 'nothing'}")
-
-
-def _open_tensor(path: str) -> Any:
-    import zipfile
-
-    import torch
-
-    try:
-        tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except OSError:
+    except (ImportError, MemoryError):
         raise
-    except Exception as error:
-        raise ValueError("it is damaged, or holds Python objects, which are unsafe to load") from error
-    if not isinstance(tensor, torch.Tensor):
-        raise ValueError(f"it holds a {type(tensor).__name__}, not one tensor")
-    return tensor.detach()
-
-
-def feature_shape(path: str) -> tuple[int, int]:
-    with _reading(path):
-        array = _open_array(path)
-        if array.ndim not in (1, 2):
-            raise ValueError(f"their shape is {tuple(array.shape)}, not (patches, width) or (width,)")
-        rows, width = array.shape if array.ndim == 2 else (1, len(array))
-        return rows if width else 0, width
+    except Exception as error:  # HDF5, zip and pickle readers raise a dozen kinds for a damaged file.
+        cause = str(error) if isinstance(error, OSError | ValueError) else f"it is damaged ({error})"
+        raise InputError(
+            f"Cannot read features from {path}: {cause}. Replace it, or leave it out."
+        ) from error
 
 
 def _grid_step(xy: np.ndarray) -> float | None:

@@ -46,9 +46,12 @@ def check_files(cohort: Cohort, every_slide: bool) -> FileChecks:
     if cohort.kind == "features" and len(items):
         try:
             checks.patches = np.zeros(len(is_missing), np.int64)
-            checks.patches[~is_missing] = counts = FeatureFiles(items["path"].tolist()).counts
-            if len(empty := items["id"][counts == 0]):
+            files = FeatureFiles(items["path"].tolist())
+            checks.patches[~is_missing] = files.counts
+            if len(empty := items["id"][files.counts == 0]):
                 checks.warnings.append(f"No patches in the features of {some(empty)}: they cannot be scored.")
+            if len(files.encoders) > 1:
+                checks.warnings.append(_mixed_encoders(files.encoders, items))
         except InputError as error:
             checks.patches = None
             checks.warnings.append(str(error))
@@ -60,6 +63,18 @@ def check_files(cohort: Cohort, every_slide: bool) -> FileChecks:
     if cohort.kind == "slides" or resolutions["mpp"].notna().any():
         _count_resolutions(resolutions, cohort.kind == "slides", checks)
     return checks
+
+
+def _mixed_encoders(encoders: dict[str, list[str]], items: pd.DataFrame) -> str:
+    listed = []
+    for encoder, paths in encoders.items():
+        own = items[items["path"].isin(paths)]
+        where = f"such as {own['id'].iloc[0]}, at {some(own['site'].unique(), 2)}"
+        listed.append(f"{encoder} ({counted(len(own), 'file')} {where})")
+    return (
+        f"The features come from different encoders: {some(listed, 4)}. Their numbers do not mean the same, "
+        "so the scores are not valid. Extract all slides with one encoder."
+    )
 
 
 def _copies(items: pd.DataFrame) -> list[str]:
@@ -82,18 +97,19 @@ def _copies(items: pd.DataFrame) -> list[str]:
 def _slide_resolutions(items: pd.DataFrame, every_slide: bool, warnings: list[str]) -> pd.DataFrame:
     from dgpath.slides.reader import open_slide
 
-    found, unreadable = [], []
+    found, unreadable = [], {}
     for _, slides in items.groupby("site"):
         step = 1 if every_slide else -(-len(slides) // _SLIDES_PER_SITE)
         for site, name, path, stated in slides[["site", "id", "path", "mpp"]].to_numpy()[::step]:
             try:
                 with open_slide(path) as slide:
                     found.append((site, name, slide.mpp or np.nan if np.isnan(stated) else stated))
-            except InputError:
-                unreadable.append(name)
+            except InputError as error:
+                unreadable[name] = str(error)
     resolutions = pd.DataFrame(found, columns=["site", "id", "mpp"])
     if unreadable:
-        warnings.append(f"Cannot open {some(unreadable)}. Such slides are left out of the scores.")
+        first = next(iter(unreadable.values()))
+        warnings.append(f"Cannot open {some(unreadable)}. Such slides are left out of the scores. {first}")
     if len(unknown := resolutions["id"][resolutions["mpp"].isna()]):
         warnings.append(
             f"The resolution of {some(unknown)} is unknown. Such slides are left out of the scores unless "

@@ -1,5 +1,6 @@
 """A cohort's rows from the names of its folders."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -7,38 +8,87 @@ import numpy as np
 import pandas as pd
 
 from dgpath.data.cohort import ItemKind
-from dgpath.data.discovery import choose_files, suffix_of, walk
-from dgpath.data.wording import counted, some
+from dgpath.data.discovery import KNOWN_SUFFIXES, choose_files, kind_of, suffix_of, walk
+from dgpath.data.feature_files import FEATURE_SUFFIXES
+from dgpath.data.wording import UNPRINTABLE, counted, some
 from dgpath.errors import InputError
 from dgpath.slides.discovery import find_slides
+from dgpath.slides.formats import PICTURE_SUFFIXES, SLIDE_SUFFIXES
+
+_TILED_SUFFIXES = SLIDE_SUFFIXES | PICTURE_SUFFIXES
 
 
 def read_folder(folder: Path, kind: ItemKind | None, labelled: bool, warnings: list[str]) -> pd.DataFrame:
     """The columns of `Cohort.items` for ``<site>/<class>/[<slide>/]file``, or unlabelled for any folder."""
     base = str(folder.resolve()).rstrip("/") + "/"
-    found = list(walk(base))
-    placed = [path for path in found if not labelled or path.count("/", len(base)) >= 2]
-    if found and not placed:
+    unread: list[str] = []
+    found = list(walk(base, unread))
+    paths = _data_among(found, base, kind, labelled)
+    if kind in (None, "slides") and (not found or (paths and _are_slides(paths, kind))):
+        found, unread = _as_tiling_finds(found, base, unread, warnings)
+        paths = _data_among(found, base, kind, labelled)
+    if found and labelled and not any(path.count("/", len(base)) >= 2 for path in found):
         raise InputError(
             f"{folder} has no <site>/<class>/ folders: it holds files such as {found[0][len(base) :]}. "
             "Arrange them so, or give a manifest with the columns path, label and site."
         )
-    paths = choose_files(placed, kind)
     if not paths:
-        raise InputError(f"{folder} holds no {kind or 'slides, patches or features'}. Check the path.")
+        only = f", only {_examples([*found, *unread], base)}" if found or unread else ""
+        raise InputError(f"{folder} holds no {kind or 'slides, patches or features'}{only}. Check the path.")
     if len(paths) < len(found):
-        left = sorted(path[len(base) :] for path in set(found).difference(paths))
+        left = sorted(set(found).difference(paths))
         why = "outside <site>/<class>/ or of another kind" if labelled else "of another kind"
-        warnings.append(f"Left out {counted(len(left), 'file')} {why} than the rest: {some(left)}.")
-    if any(suffix_of(path) == ".dcm" for path in paths):  # A DICOM slide is several files.
-        firsts = {str(path) for path in find_slides([Path(base)], skip=Path(base)).values()}
-        paths = [path for path in paths if suffix_of(path) != ".dcm" or path in firsts]
+        warnings.append(
+            f"Left out {counted(len(left), 'file')} {why} than the rest: {_examples(left, base)}."
+        )
+    if unread:
+        warnings.append(
+            f"Left out {counted(len(unread), 'file')} in a format that is not read: "
+            f"{_examples(unread, base)}. Unpack or convert any that is data."
+        )
     rows = unlabelled_rows([path[len(base) :] for path in paths], paths)
     if labelled:
         for depth, role in enumerate(("site", "label", "slide")):
             names = (name.split("/")[:-1] for name in rows["id"].to_numpy())
             rows[role] = [sys.intern(each[depth].strip()) if depth < len(each) else "" for each in names]
     return rows
+
+
+def _data_among(found: list[str], base: str, kind: ItemKind | None, labelled: bool) -> list[str]:
+    placed = [path for path in found if not labelled or path.count("/", len(base)) >= 2]
+    unknown = [path for path in placed if suffix_of(path) not in KNOWN_SUFFIXES]  # DICOM, by its content.
+    return sorted({*choose_files(placed, kind), *unknown}) if unknown else choose_files(placed, kind)
+
+
+def _are_slides(paths: list[str], kind: ItemKind | None) -> bool:
+    return not any(suffix_of(path) in FEATURE_SUFFIXES for path in paths) and kind_of(paths, kind) == "slides"
+
+
+def _as_tiling_finds(
+    found: list[str], base: str, unread: list[str], warnings: list[str]
+) -> tuple[list[str], list[str]]:
+    """``found`` with one file for each slide that has several, and what is left of ``unread`` to report."""
+    try:
+        slides = {str(path) for path in find_slides([Path(base)], Path(os.devnull), warnings).values()}
+    except InputError:
+        if found:
+            raise
+        return found, [*unread, *(str(path) for path in sorted(Path(base).rglob("[!.]*")) if path.is_file())]
+    # A link to a slide that is listed is no part of it: `drop_repeats` checks that their labels agree.
+    real = {os.path.realpath(path) for path in slides}
+    kept = [
+        path
+        for path in found
+        if path in slides or suffix_of(path) not in _TILED_SUFFIXES or os.path.realpath(path) in real
+    ]
+    return [*kept, *sorted(slides.difference(found))], []
+
+
+def _examples(paths: list[str], base: str) -> str:
+    """One of each suffix first, so that no format goes unnamed."""
+    firsts = list({suffix_of(path): path for path in reversed(paths)}.values())[::-1]
+    names = [UNPRINTABLE.sub("?", path[len(base) :]) for path in dict.fromkeys([*firsts, *paths])]
+    return some(names, min(max(len(firsts), 3), 8))
 
 
 def unlabelled_rows(names: list[str], paths: list[str]) -> pd.DataFrame:

@@ -68,6 +68,9 @@ def read_roles(data: Path | pd.DataFrame, named: dict[str, str], task: str) -> T
     if table.empty and by_key.keys() & set(map(column_key, keys)):
         raise InputError(f"{source} has no rows below its header. Check that it is the right table.")
 
+    if {"fileid", "caseid"} <= by_key.keys():
+        table = table.apply(map_distinct, change=_undoubled)
+
     def find(name: str) -> str | None:
         return name if name in table else by_key.get(column_key(name))
 
@@ -92,6 +95,12 @@ def read_roles(data: Path | pd.DataFrame, named: dict[str, str], task: str) -> T
         {role: ",".join(titles) for role, titles in found.items()},
         header,
     )
+
+
+def _undoubled(text: str) -> str:
+    """A GDC sample sheet repeats a value for each of a file's samples: ``Primary Tumor, Primary Tumor``."""
+    first, *rest = text.split(", ")
+    return first if set(rest) <= {first} else text
 
 
 def titles_named(role: str, name: str, find: Callable[[str], str | None]) -> list[str]:

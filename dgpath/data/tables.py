@@ -1,26 +1,32 @@
-"""Tables as people save them: CSV, TSV or xlsx, with any usual separator, a title or empty rows."""
+"""Tables as people save them: CSV, TSV or xlsx, packed or not, with a title, comments or empty rows."""
 
 import csv
+import io
+import warnings
 import zipfile
 from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
 
+from dgpath.data.unpacking import PACKED_SUFFIXES, TEXT_SUFFIXES, check_is_text, open_unpacked
 from dgpath.data.wording import UNPRINTABLE, column_key
 from dgpath.errors import InputError
 from dgpath.spreadsheet import unescape
 
 MAX_ROWS = 10_000_000
+MAX_CELLS = 200_000_000
 MAX_BYTES = 2 * 2**30
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", *WORKBOOK_SUFFIXES, ".xls", ".ods")
+TABLE_SUFFIXES = (*TEXT_SUFFIXES, *PACKED_SUFFIXES, *WORKBOOK_SUFFIXES, ".xls", ".ods")
+_MAX_LINE_BYTES = 4 * 2**20
+_MAX_SHEET_ROWS = 2**20  # Excel's own limit.
 _HEADER_WITHIN_ROWS = 50
 
 Rows = Iterable[Sequence[str]]
@@ -57,19 +63,16 @@ def table_from_frame(frame: pd.DataFrame, columns: Collection[str]) -> pd.DataFr
 
 def _read_text(path: Path, wanted: dict[str, str], others: bool) -> pd.DataFrame:
     _check_size(path, size=path.stat().st_size)
-    with path.open("rb") as binary:
-        _check_size(path, rows=sum(block.count(b"\n") for block in iter(lambda: binary.read(2**20), b"")) - 1)
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        top = file.read(2**16).splitlines()[:_HEADER_WITHIN_ROWS]
+    with open_unpacked(path, MAX_BYTES) as binary:
+        _check_bytes(path, binary)
+        binary.seek(0)
+        file = io.TextIOWrapper(binary, encoding="utf-8-sig", newline="")
+        top = list(islice(file, _HEADER_WITHIN_ROWS))
         if any("\0" in line for line in top):
             raise InputError(f"{path} has NUL bytes, so it is not UTF-8 text. Save it as 'CSV UTF-8'.")
-        readings = {
-            separator: [next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in top]
-            for separator in ",\t;|"
-        }
+        readings = {separator: [_cells(line, separator) for line in top] for separator in ",\t;|"}
         separator, at = _find_header(path, readings, wanted)
-        file.seek(0)
-        reader = csv.reader(islice(file, at, None), delimiter=separator, skipinitialspace=True, strict=True)
+        reader = csv.reader(chain(top[at:], file), delimiter=separator, skipinitialspace=True, strict=True)
         try:
             return _collect(path, next(reader), reader, at + 2, wanted, others)
         except csv.Error as error:
@@ -79,17 +82,46 @@ def _read_text(path: Path, wanted: dict[str, str], others: bool) -> pd.DataFrame
             ) from error
 
 
+def _check_bytes(path: Path, binary: IO[bytes]) -> None:
+    """Refuse what is not text or is past a limit, before any of it is parsed."""
+    lines = size = 0
+    while block := binary.read(_MAX_LINE_BYTES):
+        if not size:
+            check_is_text(path, block)
+        ends = block.count(b"\n") or block.count(b"\r")
+        if not ends and len(block) == _MAX_LINE_BYTES:
+            raise InputError(
+                f"{path} has a line of over {_MAX_LINE_BYTES >> 20} MiB. Check that it is a table."
+            )
+        lines, size = lines + ends, size + len(block)
+        _check_size(path, rows=lines - 1, size=size)
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        return next(csv.reader([line.rstrip("\r\n")], delimiter=separator, skipinitialspace=True))
+    except csv.Error:  # With the wrong separator a wide table's line is one cell, which is too long.
+        return []
+
+
 def _read_workbook(path: Path, wanted: dict[str, str], others: bool) -> pd.DataFrame:
     import openpyxl
 
     def rows(sheet: Any) -> Iterator[list[str]]:
         sheet.reset_dimensions()  # Some programs write a wrong size, and openpyxl would stop at it.
-        return ([as_text(value) for value in row] for row in sheet.iter_rows(values_only=True))
+        for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
+            if number > _MAX_SHEET_ROWS:
+                raise ValueError(f"a sheet has over {_MAX_SHEET_ROWS:,} rows")
+            yield [as_text(value) for value in row]
 
+    with path.open("rb") as file:
+        if (start := file.read(8))[:2] != b"PK":
+            check_is_text(path, start)
     try:
         with zipfile.ZipFile(path) as archive:
             _check_size(path, size=sum(member.file_size for member in archive.infolist()))
         with (
+            warnings.catch_warnings(action="ignore"),  # Of styles and extensions that openpyxl drops.
             path.open("rb") as file,
             closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
         ):
@@ -108,7 +140,7 @@ def _read_workbook(path: Path, wanted: dict[str, str], others: bool) -> pd.DataF
             )
     except InputError:
         raise
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+    except Exception as error:  # openpyxl lets through whatever its zip and XML readers raise.
         raise InputError(f"{path} is not a readable workbook ({error}). Save it again as .xlsx.") from error
 
 
@@ -120,7 +152,7 @@ def as_text(value: Any) -> str:
 
 def _check_size(name: Path | str, rows: int = 0, size: int = 0) -> None:
     if rows > MAX_ROWS or size > MAX_BYTES:
-        limit = f"{MAX_ROWS:,} rows" if rows else f"{MAX_BYTES / 2**30:g} GiB"
+        limit = f"{MAX_ROWS:,} rows" if rows > MAX_ROWS else f"{MAX_BYTES / 2**30:g} GiB"
         raise InputError(f"{name} is over the limit of {limit} for a table. List fewer files.")
 
 
@@ -130,12 +162,24 @@ def _find_header(path: Path, readings: dict[str, list[list[str]]], wanted: dict[
     def merit(cells: list[str]) -> tuple[int, int]:
         filled = [cell for cell in cells if cell.strip()]
         known = len({column_key(cell) for cell in filled} & wanted.keys())
-        return known, 0 if known else len(filled)
+        return known, min(len(filled), 2) if known else len(filled)
 
     merits = {(name, at): merit(cells) for name, top in readings.items() for at, cells in enumerate(top)}
     if not any(map(any, merits.values())):
         raise InputError(f"{path} is empty. It needs a header and a row for each file.")
-    return max(merits, key=merits.__getitem__)
+    name, at = max(merits, key=merits.__getitem__)
+    top = readings[name]
+    if _is_comment(top[at]):
+        # cBioPortal describes each column in four comment rows, of which the first looks like a header.
+        below = next((row for row in range(at, len(top)) if not _is_comment(top[row])), at)
+        described = [cells for cells in top[:below] if _is_comment(cells) and len(cells) == len(top[below])]
+        if len(described) > 1 or merits[name, below][0] >= max(merits[name, at][0], 1):
+            at = below
+    return name, at
+
+
+def _is_comment(cells: Sequence[str]) -> bool:
+    return bool(cells) and cells[0].startswith("#")
 
 
 def _collect(
@@ -181,7 +225,7 @@ def _collect(
     columns.reverse()
     for name in places:
         series[name] = pd.Series(texts := columns.pop(), index, dtype=object)
-        if any("'" in text for text in texts):
+        if "'" in "".join(texts):
             series[name] = unescape(series[name].to_frame("text"))["text"].astype(object)
     table = pd.DataFrame(series, index, copy=False)
     table.attrs["header"] = [title for title in header if title]
@@ -198,13 +242,19 @@ def _check_printable(source: Path | str, numbers: Iterable[int], texts: list[str
 def _blocks(
     source: Path | str, header: list[str], rows: Iterator[tuple[int, Sequence[str]]], ragged: bool
 ) -> Iterator[dict[int, Sequence[str]]]:
-    """Full-width rows by their numbers, a few at a time. A repeated header is not a row."""
-    width = len(header)
+    """Full-width rows by their numbers, a few at a time. A repeated header or a comment is not a row."""
+    if not (width := len(header)):
+        return
+    cells = 0
     while block := dict(islice(rows, 500)):
         for number in [
-            n for n, row in block.items() if len(row) != width or not row[0].strip() or row == header
+            n for n, row in block.items() if len(row) != width or row[0].strip()[:1] in "#" or row == header
         ]:
             row = block[number]
+            is_note = not "".join(row[1:]).strip() or (row[0][:2] == "# " and len(row) != width)
+            if is_note and width > 1 and _is_comment(row):
+                del block[number]
+                continue
             if not ragged and "".join(row[width:]).strip():
                 raise InputError(
                     f"Row {number} of {source} has {len(row)} cells, but the header has {width}. "
@@ -214,4 +264,6 @@ def _blocks(
             if row == header or not "".join(row).strip():
                 del block[number]
         _check_size(source, rows=next(reversed(block), 0) - _HEADER_WITHIN_ROWS)
+        if (cells := cells + width * len(block)) > MAX_CELLS:
+            raise InputError(f"{source} is over the limit of {MAX_CELLS:,} cells. Delete unused columns.")
         yield block

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from dgpath import InputError
+from dgpath import InputError, inspect_cohort, load_cohort
 from dgpath.data.feature_files import FeatureFiles
 
 GRID = np.array([[0, 0], [1, 0], [2, 0], [5, 0], [0, 1]])
@@ -127,3 +127,126 @@ def test_a_torch_file_is_never_run(tmp_path):
     with pytest.raises(InputError, match="Python objects"):
         FeatureFiles([tmp_path / "a.pt"])
     assert not (tmp_path / "ran").exists()
+
+
+def save_torch(path, content, **options):
+    import torch
+
+    torch.save(content, path, **options)
+
+
+def as_tensor(array):
+    import torch
+
+    return torch.tensor(array)
+
+
+SAVERS = {
+    "plain.h5": write,
+    "gzip.h5": lambda path, x: write(path, x, "embeddings", compression="gzip"),
+    "chunks.h5": lambda path, x: write(path, x, chunks=tuple(2 if size == 5 else size for size in x.shape)),
+    "a.npy": np.save,
+    "by_column.npy": lambda path, x: np.save(path, np.asfortranarray(x)),
+    "a.npz": lambda path, x: np.savez(path, coords=GRID, features=x),
+    "packed.npz": np.savez_compressed,
+    "tensor.pth": lambda path, x: save_torch(path, as_tensor(x)),
+    "bfloat.pt": lambda path, x: save_torch(path, as_tensor(x).bfloat16()),
+    "tensors.pt": lambda path, x: save_torch(path, {"other": -as_tensor(x), "features": as_tensor(x)}),
+    "with_coords.pt": lambda path, x: save_torch(path, {"coords": as_tensor(GRID), "feats": as_tensor(x)}),
+    "array.pt": lambda path, x: save_torch(path, np.asfortranarray(x.astype(">f8"))),
+    "arrays.pt": lambda path, x: save_torch(
+        path, {"features": x, "coords": GRID, "size": np.int64(1), "notes": np.array([None]), "none": x[:0]}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_spare_axes_in_every_format(tmp_path, name):
+    features = np.arange(15, dtype=np.float32).reshape(5, 3)
+    for number, shape in enumerate([(5, 3), (1, 5, 3), (5, 1, 3), (5, 3, 1, 1), (1, 1, 15)]):
+        SAVERS[name](path := tmp_path / f"{number}{name}", features.reshape(shape))
+        source = FeatureFiles([path])
+        expected = features.reshape(-1, 15 if 15 in shape else 3)
+        offsets = np.array([4, 0, 1, 4]) % len(expected)
+        assert source.counts.tolist() == [len(expected)]
+        assert source.read(np.zeros(4, int), offsets).tolist() == expected[offsets].tolist()
+        if name in ("a.npz", "with_coords.pt", "arrays.pt") and len(expected) == 5:
+            assert (source.coords(0).xy.tolist(), source.coords(0).unit) == (GRID.tolist(), "px")
+
+
+def test_a_sound_file_that_is_refused_is_not_called_damaged(tmp_path):
+    features = np.ones((4, 2))
+    np.save(tmp_path / "dict.npy", {"features": features})
+    save_torch(tmp_path / "objects.pt", {"features": features.astype(object)})
+    save_torch(tmp_path / "list.pt", [features])
+    save_torch(tmp_path / "keys.pt", {"slide_1": features})
+    save_torch(tmp_path / "protocol.pt", features, pickle_protocol=4)
+    (tmp_path / "dumped.pt").write_bytes(pickle.dumps(features))
+    (tmp_path / "empty.h5").touch()
+    with h5py.File(tmp_path / "unfinished.h5", "w") as file:
+        file.create_dataset("features", (4, 2), "f4", chunks=(1, 2))[:2] = 1
+    with h5py.File(tmp_path / "unwritten.h5", "w") as file:
+        file.create_dataset("features", (4, 2), "f4")
+    with h5py.File(tmp_path / "blosc.h5", "w") as file:
+        file.create_dataset("features", (4, 2), "f4", compression=32001, allow_unknown_filter=True)
+    with h5py.File(tmp_path / "huge.h5", "w") as file:
+        file.create_dataset("features", (2**40, 2), "f4", chunks=(1, 2))
+    for name, cause in {
+        "dict.npy": "a dict of NumPy arrays",
+        "objects.pt": "NumPy array of Python objects",
+        "list.pt": "holds a list",
+        "keys.pt": "only: slide_1",
+        "protocol.pt": "pickle_protocol",
+        "dumped.pt": "pickle.dump",
+        "empty.h5": "0 bytes",
+        "unfinished.h5": "never written",
+        "unwritten.h5": "never written",
+        "blosc.h5": r"compression \(32001\) is not supported",
+        "huge.h5": "over the limit",
+    }.items():
+        with pytest.raises(InputError, match=f"{name}: .*{cause}") as refusal:
+            FeatureFiles([tmp_path / name])
+        assert "damaged" not in str(refusal.value).partition(name)[2]
+
+
+def test_features_behind_a_link_or_a_user_block(tmp_path):
+    features = np.arange(6.0).reshape(3, 2)
+    write(tmp_path / "store.h5", features)
+    with h5py.File(tmp_path / "link.h5", "w") as file:
+        file["features"] = h5py.ExternalLink("store.h5", "features")
+    with h5py.File(tmp_path / "block.h5", "w", userblock_size=512) as file:
+        file["features"] = features
+    source = FeatureFiles([tmp_path / "link.h5", tmp_path / "block.h5"])
+    assert source.read(np.array([0, 1]), np.array([2, 1])).tolist() == features[[2, 1]].tolist()
+
+
+def test_each_file_names_its_encoder(tmp_path):
+    features = np.ones((1, 2))
+    with h5py.File(trident := write(tmp_path / "trident.h5", features), "a") as file:
+        file["features"].attrs["encoder"] = np.bytes_("uni_v2")
+    (folder := tmp_path / "20x_256px_0px_overlap/features_phikon").mkdir(parents=True)
+    np.savez(tmp_path / "own.npz", features=features, encoder="UNI-v2")
+    paths = [
+        trident,
+        tmp_path / "own.npz",
+        write(folder / "a.h5", features),
+        write(tmp_path / "stamp.h5", features, "feats", attrs={"extractor": "ctranspath-02627079"}),
+        write(tmp_path / "newer.h5", features, "feats", attrs={"extractor": "ctranspath"}),
+        write(tmp_path / "unnamed.h5", features),
+    ]
+    counts = {name: len(files) for name, files in FeatureFiles(paths).encoders.items()}
+    assert counts == {"uni_v2": 2, "phikon": 1, "ctranspath": 2}
+
+
+def test_a_file_is_opened_once_until_it_changes(tmp_path, monkeypatch, table):
+    opened, real_open = [], h5py.h5f.open
+    monkeypatch.setattr(
+        h5py.h5f, "open", lambda *arguments: opened.append(arguments) or real_open(*arguments)
+    )
+    path = write(tmp_path / "a.h5", np.ones((2, 3)))
+    inspect_cohort(load_cohort(table("slide,label,site", "a,x,A")))
+    source = pickle.loads(pickle.dumps(FeatureFiles([path])))
+    assert source.read(np.array([0]), np.array([1])).tolist() == [[1, 1, 1]]
+    assert len(opened) == 1
+    write(path, np.ones((5, 3)))
+    assert FeatureFiles([path]).counts.tolist() == [5]

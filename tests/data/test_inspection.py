@@ -1,4 +1,6 @@
+import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -9,8 +11,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
+from rich.console import Console
 
 from dgpath import Cohort, inspect_cohort, load_cohort
+from dgpath.data.inspection_view import print_inspection
 
 
 def cohort_of(counts, **columns):
@@ -124,3 +128,44 @@ def test_inspecting_patches_imports_neither_torch_nor_openslide(tmp_path, put):
         "assert not {'torch', 'openslide'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True, capture_output=True)
+
+
+def test_inspecting_hdf5_and_numpy_features_imports_no_torch(tmp_path, table):
+    np.save(tmp_path / "a.npy", np.ones((2, 2)))
+    with h5py.File(tmp_path / "b.h5", "w") as file:
+        file["features"] = np.ones((2, 2))
+    code = (
+        "import sys, dgpath; found = dgpath.inspect_cohort(dgpath.load_cohort(sys.argv[1])); "
+        "assert found.patches == {'A': {'x': 4}} and 'torch' not in sys.modules"
+    )
+    subprocess.run(
+        [sys.executable, "-c", code, table("path,label,site", "a.npy,x,A", "b.h5,x,A")], check=True
+    )
+
+
+def test_a_mixture_of_encoders_is_named_with_its_sites(tmp_path, table):
+    for number, encoder in enumerate(["uni", "uni", "phikon"]):
+        np.savez(tmp_path / f"{number}.npz", features=np.full((1, 2), number), encoder=encoder)
+    path = table("slide,label,site", "0,x,A", "1,y,A", "2,x,B")
+    warning = inspect_cohort(load_cohort(path)).warnings[0]
+    assert "encoders: uni (2 files such as 0, at A), phikon (1 file such as 2, at B)" in warning
+    assert "encoder" not in " ".join(inspect_cohort(load_cohort(path, where=["site=A"])).warnings)
+
+
+@pytest.mark.parametrize("classes", [3, 12])
+def test_forty_sites_fit_a_terminal_with_each_warning_once(classes):
+    counts = {
+        f"University Hospital of a Town with a Very Long Name, number {site}": {
+            f"subtype {(site + label) % classes}": 1 + site for label in range(1 + site % 2)
+        }
+        for site in range(40)
+    }
+    inspection = inspect_cohort(cohort_of(counts, mpp=0.5))
+    assert len(inspection.warnings) == 5
+    assert "and 15 more (20 sites)" in inspection.warnings[0]
+    console = Console(width=80, record=True, file=io.StringIO())
+    print_inspection(inspection, console)
+    shown = console.export_text().partition("µm/px")[0].splitlines()
+    assert len(shown) <= 50
+    assert max(map(len, shown)) <= 80
+    assert re.search(r"r 39 +80 +80 .*40", "\n".join(shown[:5]))

@@ -296,3 +296,32 @@ def test_the_real_cohorts(real_data):
     assert amibr.label_level == kather.label_level == "patch"
     slides = load_cohort(real_data / "slides", labelled=False)
     assert (slides.kind, len(slides.items)) == ("slides", 4)
+
+
+def test_no_slide_in_a_folder_is_skipped_in_silence(tmp_path, put):
+    put("A/x/a.svs", "A/x/b.vsi", "A/x/_b_/stack1/frame.ets", "A/x/c.newformat", "B/y/d.svs.zip", "B/y/e.svs")
+    put("B/y/notes.txt", "B/y/f.mrxs", "B/y/f/Data0000.dat")
+    cohort = load_cohort(tmp_path)
+    assert cohort.items["id"].tolist() == ["a", "b", "e", "f"]
+    (warning,) = cohort.warnings
+    assert [name in warning for name in ("c.newformat", "d.svs.zip", ".ets", ".txt")] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
+def test_a_dicom_slide_needs_no_suffix(real_data, tmp_path):
+    shutil.copy(real_data / "slides/highdicom_sm_image.dcm", tmp_path / "IM0001")
+    cohort = load_cohort(tmp_path, labelled=False)
+    assert (cohort.kind, cohort.items["id"].tolist()) == ("slides", ["IM0001"])
+
+
+def test_numpy_files_are_features_only_where_nothing_else_is(tmp_path, put):
+    put("A/x/a.npy", "A/x/b.pkl")
+    cohort = load_cohort(tmp_path)
+    assert (cohort.kind, "A/x/b.pkl" in cohort.warnings[0]) == ("features", True)
+    put("A/x/a.png")
+    assert load_cohort(tmp_path).kind == "patches"
+    assert load_cohort(tmp_path, kind="features").items["id"].tolist() == ["a"]

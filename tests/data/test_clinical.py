@@ -1,0 +1,179 @@
+import bz2
+import gzip
+import lzma
+import re
+import tarfile
+import warnings
+import zipfile
+
+import openpyxl
+import pytest
+
+from dgpath import InputError, load_cohort, read_table
+from dgpath.data import tables
+
+MANIFEST = ("path,site,patient", "a.svs,A,TCGA-AA-0001", "b.svs,B,TCGA-BB-0002")
+CBIOPORTAL = """#Other Patient ID\tPatient Identifier\tSubtype\tOverall Survival (Months)\tStatus
+#Legacy id\tIdentifier to uniquely "specify" a patient.\tSubtype\tMonths, since diagnosis\tStatus
+#STRING\tSTRING\tSTRING\tNUMBER\tSTRING
+#1\t1\t1\t1\t1
+OTHER_PATIENT_ID\tPATIENT_ID\tSUBTYPE\tOS_MONTHS\tOS_STATUS
+e5-1\tTCGA-BB-0002\ty\t2.5\t0:LIVING
+f7-2\tTCGA-AA-0001\tx\t1\t1:DECEASED
+"""
+EXPORTS = {
+    "cBioPortal's file": CBIOPORTAL,
+    "cBioPortal's page": "Study ID\tPatient ID\tSample ID\tSubtype\n"
+    "k1\tTCGA-AA-0001\tTCGA-AA-0001-01\tx\nk1\tTCGA-AA-0001\tTCGA-AA-0001-05\tNA\n"
+    "k1\tTCGA-BB-0002\tTCGA-BB-0002-01\ty\n",
+    "GDC": "cases.case_id\tcases.submitter_id\tdiagnosis\n"
+    "0-1\tTCGA-AA-0001\t'--\n0-1\tTCGA-AA-0001\tx\n0-2\tTCGA-BB-0002\ty\n0-2\tTCGA-BB-0002\tY\n",
+    "TCGA's three header rows": "bcr_patient_uuid\tbcr_patient_barcode\tsubtype\n"
+    "bcr_patient_uuid\tbcr_patient_barcode\ttype\nCDE_ID:\tCDE_ID:2003301\tCDE_ID:3081934\n"
+    "U1\tTCGA-AA-0001\tx\nU2\tTCGA-BB-0002\ty\n",
+    "sample barcodes": "sample,label\nTCGA-AA-0001-01A,x\nTCGA.BB.0002.01A,y\n",
+    "a GDC sample sheet": "File ID\tCase ID\tlabel\n1\tTCGA-AA-0001, TCGA-AA-0001\tx, x\n2\tTCGA-BB-0002\ty\n",
+    "comments": "# patient, label\n#\npatient,label\n# site A\nTCGA-AA-0001,x\nTCGA-BB-0002,y\n# a, b, c\n",
+    "a header behind a hash": "# made by hand\n#patient,label\nTCGA-AA-0001,x\nTCGA-BB-0002,y\n",
+    "a page break in the title": "Cohort\x0cof\u2028ours\npatient,label\nTCGA-AA-0001,x\nTCGA-BB-0002,y\n",
+}
+
+
+@pytest.mark.parametrize("text", EXPORTS.values(), ids=EXPORTS)
+def test_a_clinical_export_gives_each_patient_a_label(table, text):
+    cohort = load_cohort(table(*MANIFEST), clinical=table(text, name="clinical.txt"))
+    assert cohort.items[["patient", "label"]].to_numpy().tolist() == [
+        ["TCGA-AA-0001", "x"],
+        ["TCGA-BB-0002", "y"],
+    ]
+
+
+def test_survival_is_found_in_cbioportal_and_patients_in_barcodes(table):
+    manifest = table("path,site", "s/TCGA-AA-0001-01Z-00-DX1.ab.svs,A", "s/TCGA-BB-0002-01Z-00-DX1.svs,B")
+    cohort = load_cohort(manifest, clinical=table(CBIOPORTAL, name="clinical.txt"), task="survival")
+    assert cohort.items[["patient", "time", "event"]].to_numpy().tolist() == [
+        ["TCGA-AA-0001", 1, 1],
+        ["TCGA-BB-0002", 2.5, 0],
+    ]
+    assert cohort.column("subtype").tolist() == ["x", "y"]
+
+
+def test_where_chooses_among_a_patients_rows(table):
+    rows = ["1,x,true,drug,50", "1,x,true,rays,'--", "1,z,false,drug,50", "2,y,true,'--,61"]
+    clinical = table("patient,label,primary,therapy,age", *rows, name="clinical.csv")
+    manifest = table("path,site,patient", "a.svs,A,1", "b.svs,A,2", "c.svs,B,1")
+    with pytest.raises(InputError, match=r"Rows 2, 3, 4 .* patient '1' different labels \(x, z\).*--where"):
+        load_cohort(manifest, clinical=clinical)
+    cohort = load_cohort(manifest, clinical=clinical, where=["primary=true"])
+    assert cohort.items["label"].tolist() == ["x", "y", "x"]
+    assert cohort.covariates[["therapy", "age"]].to_numpy().tolist() == [
+        ["drug; rays", "50"],
+        ["", "61"],
+        ["drug; rays", "50"],
+    ]
+    assert load_cohort(manifest, clinical=clinical, merge=["label:x=z"]).classes == ["x", "y"]
+
+
+def test_numbers_in_another_id_column_are_not_taken_for_patients(table):
+    clinical = table("patient,row_id,label", "7,1,x", "8,2,y", name="clinical.csv")
+    with pytest.raises(InputError, match="No patient of the manifest"):
+        load_cohort(table("path,site,patient", "a.svs,A,1", "b.svs,B,2"), clinical=clinical)
+
+
+def test_the_patient_column_may_be_named_for_either_table(table):
+    manifest, clinical = table("path,site,who", "a.svs,A,1"), table("case_id,label", "1,x", name="c.csv")
+    assert load_cohort(manifest, clinical=clinical, patient_column="who").classes == ["x"]
+    manifest, clinical = table("path,site,patient", "a.svs,A,1"), table("who,label", "1,x", name="c.csv")
+    assert load_cohort(manifest, clinical=clinical, patient_column="who").items["patient"][0] == "1"
+
+
+def test_placeholders_are_no_label_unless_the_user_says_so(table):
+    gaps = ["[Not Available]", "[Discrepancy]", "Not Reported", "'--", "NA", "#N/A", "Unknown", "NaN"]
+    labels = ["none", "-", "+", "not otherwise specified", *gaps]
+    path = table("path,label,site", *(f"{n}.svs,{label},NA" for n, label in enumerate(labels)))
+    cohort = load_cohort(path)
+    assert (cohort.items["label"].tolist(), cohort.sites) == (labels[:4], ["NA"])
+    assert "'[Not Available]'" in cohort.warnings[0] and "Left out 8 rows" in cohort.warnings[1]
+    assert len(load_cohort(path, missing_values=[]).items) == len(labels)
+    assert len(load_cohort(path, missing_values=["none"]).items) == len(labels) - 1
+
+
+def test_a_placeholder_is_neither_a_site_nor_a_patient(table):
+    cohort = load_cohort(table("path,label,site,patient", "a.svs,x,A,--", "b.svs,x,[Not Available],1"))
+    assert cohort.items[["site", "patient"]].to_numpy().tolist() == [["A", ""]]
+    assert "Left out 1 row whose site is '[Not Available]'" in cohort.warnings[-1]
+
+
+def pack(folder, name, members):
+    for member, text in members.items():
+        (folder / member).write_text(text)
+    if name.endswith(".zip"):
+        with zipfile.ZipFile(folder / name, "w", zipfile.ZIP_DEFLATED) as archive:
+            for member in members:
+                archive.write(folder / member, f"export/{member}")
+    elif ".tar" in name:
+        with tarfile.open(folder / name, "w:gz") as archive:
+            for member in members:
+                archive.add(folder / member, member)
+    else:
+        module = {"gz": gzip, "bz2": bz2, "xz": lzma}[name.rpartition(".")[2].lower()]
+        (folder / name).write_bytes(module.compress("".join(members.values()).encode()))
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    "name", ["t.csv.gz", "t.GZ", "t.tsv.bz2", "t.csv.xz", "t.zip", "t.2024-01-01.tar.gz"]
+)
+def test_a_compressed_table_is_read_and_a_cut_one_refused(tmp_path, name):
+    path = pack(tmp_path, name, {"t.csv": "\ufeffa;b\r\n1;2\r\n", "._t.csv": ""})
+    assert read_table(path).to_dict("list") == {"a": ["1"], "b": ["2"]}
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(InputError, match="Cannot unpack the compressed table"):
+        read_table(path)
+
+
+def test_an_archive_of_several_tables_needs_a_clinical_one(tmp_path):
+    members = {"exposure.tsv": "a\n1\n", "clinical.tsv": "b\n2\n"}
+    assert list(read_table(pack(tmp_path, "gdc.tar.gz", members))) == ["b"]
+    with pytest.raises(InputError, match=r"several tables \('export/a.csv', 'export/b.csv'\)"):
+        read_table(pack(tmp_path, "two.zip", {"a.csv": "", "b.csv": ""}))
+
+
+def test_the_limits_hold_for_what_is_unpacked(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="a line of over 4 MiB"):
+        read_table(pack(tmp_path, "line.gz", {"t.csv": "a" * 2**22}))
+    monkeypatch.setattr(tables, "MAX_BYTES", 1000)
+    for name in ("t.gz", "t.zip", "t.tar.gz"):
+        with pytest.raises(InputError, match="over the limit"):
+            read_table(pack(tmp_path, name, {"t.csv": "a\n" * 1000}))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", gzip.compress(b"a\n"), "compressed with gzip"),
+        ("t.csv", b"PK\x03\x04\0", "a workbook or a zip archive"),
+        ("t.csv.zst", b"\x28\xb5\x2f\xfd\0", "compressed with Zstandard"),
+        ("t.xlsx", b"\xd0\xcf\x11\xe0\xa1", "password-protected"),
+    ],
+    ids=["gzip", "zip", "zstd", "password"],
+)
+def test_a_file_that_is_not_what_it_is_called(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_table(tmp_path / name)
+
+
+def test_no_warning_of_openpyxl_reaches_the_user(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["path"])
+    book.active.append(["a.svs"])
+    book.save(tmp_path / "styled.xlsx")
+    extension = b'<extLst><ext uri="{CCE6A557-97BC-4b89-ADB6-D9C93CAAB3DF}"/></extLst></worksheet>'
+    with zipfile.ZipFile(tmp_path / "styled.xlsx") as old, zipfile.ZipFile(tmp_path / "t.xlsx", "w") as new:
+        for name in old.namelist():
+            bare = re.sub(rb"<cellStyles.*</cellStyles>", b"", old.read(name))
+            new.writestr(name, bare.replace(b"</worksheet>", extension))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert read_table(tmp_path / "t.xlsx")["path"].tolist() == ["a.svs"]
+    assert not caught
