@@ -1,5 +1,6 @@
 """Features in NumPy's files: one array in ``.npy``, or named arrays in ``.npz``. No pickle is loaded."""
 
+import io
 import math
 import zipfile
 from collections.abc import Collection
@@ -14,6 +15,7 @@ from dgpath.data.feature_arrays import FeatureArray, check_numbers, features_nam
 from dgpath.data.feature_layout import Layout, member_start
 
 MAX_UNPACKED_BYTES = 4 * 2**30
+_MOST_HEADER_BYTES = 2**14
 _MOST_ATTRIBUTE_BYTES = 2**12
 
 
@@ -84,15 +86,22 @@ class NumpyFeatures(FeatureArray):
 
 
 def _header(stream: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """The shape, order and type of an array that must fit in ``size`` bytes."""
-    major, _ = npy.read_magic(stream)
-    shape, is_by_column, dtype = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(
-        stream
-    )
-    if min(shape, default=0) < 0:
-        raise ValueError("its header is damaged")
-    if not dtype.hasobject and stream.tell() + math.prod(shape) * dtype.itemsize > size:
+    """The shape, order and type of an array that must fill ``size`` bytes."""
+    top = io.BytesIO(stream.read(_MOST_HEADER_BYTES))  # NumPy would make room for any length that is stated.
+    if not top.getvalue().startswith(npy.MAGIC_PREFIX):
+        raise ValueError("it is damaged, or numpy.save did not write it")
+    read = npy.read_array_header_1_0 if npy.read_magic(top)[0] == 1 else npy.read_array_header_2_0
+    try:
+        shape, is_by_column, dtype = read(top)
+    except ValueError as error:
+        raise ValueError("its header is damaged") from error
+    due = stream.seek(top.tell()) + math.prod(shape) * dtype.itemsize
+    if not dtype.hasobject and (due > size or min(shape, default=0) < 0):
         raise ValueError("it is truncated")
+    if not dtype.hasobject and due < size:
+        raise ValueError(
+            "more follows its array, as when batches are saved one after another. Save one array"
+        )
     return shape, is_by_column, dtype
 
 

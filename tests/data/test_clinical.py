@@ -32,7 +32,8 @@ EXPORTS = {
     "bcr_patient_uuid\tbcr_patient_barcode\ttype\nCDE_ID:\tCDE_ID:2003301\tCDE_ID:3081934\n"
     "U1\tTCGA-AA-0001\tx\nU2\tTCGA-BB-0002\ty\n",
     "sample barcodes": "sample,label\nTCGA-AA-0001-01A,x\nTCGA.BB.0002.01A,y\n",
-    "a GDC sample sheet": "File ID\tCase ID\tlabel\n1\tTCGA-AA-0001, TCGA-AA-0001\tx, x\n2\tTCGA-BB-0002\ty\n",
+    "a GDC sample sheet": "File ID\tCase ID\tlabel\n"
+    "1\tTCGA-AA-0001, TCGA-AA-0001\tx, x\n2\tTCGA-BB-0002\ty\n",
     "comments": "# patient, label\n#\npatient,label\n# site A\nTCGA-AA-0001,x\nTCGA-BB-0002,y\n# a, b, c\n",
     "a header behind a hash": "# made by hand\n#patient,label\nTCGA-AA-0001,x\nTCGA-BB-0002,y\n",
     "a page break in the title": "Cohort\x0cof\u2028ours\npatient,label\nTCGA-AA-0001,x\nTCGA-BB-0002,y\n",

@@ -183,6 +183,9 @@ def test_a_sound_file_that_is_refused_is_not_called_damaged(tmp_path):
     save_torch(tmp_path / "protocol.pt", features, pickle_protocol=4)
     (tmp_path / "dumped.pt").write_bytes(pickle.dumps(features))
     (tmp_path / "empty.h5").touch()
+    with (tmp_path / "batches.npy").open("wb") as batches:
+        np.save(batches, features)
+        np.save(batches, features)
     with h5py.File(tmp_path / "unfinished.h5", "w") as file:
         file.create_dataset("features", (4, 2), "f4", chunks=(1, 2))[:2] = 1
     with h5py.File(tmp_path / "unwritten.h5", "w") as file:
@@ -198,6 +201,7 @@ def test_a_sound_file_that_is_refused_is_not_called_damaged(tmp_path):
         "keys.pt": "only: slide_1",
         "protocol.pt": "pickle_protocol",
         "dumped.pt": "pickle.dump",
+        "batches.npy": "one after another",
         "empty.h5": "0 bytes",
         "unfinished.h5": "never written",
         "unwritten.h5": "never written",

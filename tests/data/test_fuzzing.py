@@ -21,7 +21,10 @@ pytestmark = pytest.mark.filterwarnings("error")
 SCALE = int(os.environ.get("DGPATH_FUZZ", "1"))
 MOST_BYTES = 64 * 2**20
 MANIFEST = b"path,site,patient,mpp,sex\na.svs,A,p1,0.5,f\nb,B,p2,,m\nc.svs,B,p2,,m\n"
-CLINICAL = b"#a\tb\tc\td\te\npatient\tlabel\ttime\tevent\tnote\np1\t1\t2,5\tDead\tx\np2\t2\t3\t0\ty\np2\t2\t3\t0\tz\n"
+CLINICAL = (
+    b"#a\tb\tc\td\te\npatient\tlabel\ttime\tevent\tnote\n"
+    b"p1\t1\t2,5\tDead\tx\np2\t2\t3\t0\ty\np2\t2\t3\t0\tz\n"
+)
 PIECES = [
     *(bytes([code]) for code in b",;\t|\"'\n\r#= -.09\\/~\0\xff"),
     *(
@@ -149,7 +152,8 @@ SAVERS = {
 
 @pytest.mark.parametrize("name", SAVERS)
 def test_damaged_feature_files(tmp_path, name):
-    SAVERS[name](tmp_path / name, np.arange(18, dtype=np.float32).reshape(6, 3))
+    saved = np.arange(18, dtype=np.float32).reshape(6, 3)
+    SAVERS[name](tmp_path / name, saved)
     sound = (tmp_path / name).read_bytes()
 
     def attempt(rng):
@@ -160,12 +164,8 @@ def test_damaged_feature_files(tmp_path, name):
         features = source.read(np.zeros_like(offsets), offsets)
         assert features.shape == (len(offsets), source.width) and np.isfinite(features).all()
         source.coords(0)
-        if name.endswith(".h5"):  # Rows that dgpath reads by their place are the ones that HDF5 gives.
-            with h5py.File(path, locking=False) as file:
-                try:
-                    expected = file["features"][...]
-                except OSError:
-                    return
-            assert np.array_equal(features.ravel(), expected.astype(np.float32).ravel())
+        if name.endswith(".h5") and not np.array_equal(features, saved):
+            with h5py.File(path, locking=False) as file:  # HDF5 cannot tell either.
+                assert np.array_equal(features.ravel(), file["features"][...].astype(np.float32).ravel())
 
     assert count_results(attempt, 20) > 0
