@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -80,17 +81,34 @@ class Runtime:
     def applied(self) -> Iterator[None]:
         """Set torch's global switches for a job, and give the caller's back afterwards, random state too."""
         threads, states = torch.get_num_threads(), (random.getstate(), np.random.get_state())
-        matmul_tf32, fast = torch.backends.cuda.matmul.allow_tf32, self.precision == "bf16"
         torch.set_num_threads(self.threads or threads)
-        torch.backends.cuda.matmul.allow_tf32 = False  # Losses and distances are float32 in either precision.
         try:
             with (
-                torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=fast),
+                _cuda_switches(tf32_convolutions=self.precision == "bf16"),
                 torch.random.fork_rng(devices=[torch.cuda.current_device()] if self.device == "cuda" else []),
             ):
                 yield
         finally:
             torch.set_num_threads(threads)
-            torch.backends.cuda.matmul.allow_tf32 = matmul_tf32
             random.setstate(states[0])
             np.random.set_state(states[1])
+
+
+@contextmanager
+def _cuda_switches(*, tf32_convolutions: bool) -> Iterator[None]:
+    """Reading ``allow_tf32`` fails once a caller has set ``fp32_precision``, but writing it sets both."""
+    cudnn: Any = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    precisions = [(each, each.fp32_precision) for each in (matmul, cudnn.conv, cudnn.rnn)]
+    benchmark = cudnn.benchmark
+    matmul.allow_tf32 = False  # Losses and distances are float32 in either precision.
+    cudnn.allow_tf32 = tf32_convolutions
+    # It would search anew for each size of a site's share of a batch, and of a slide's last chunk.
+    cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        cudnn.benchmark = benchmark
+        matmul.allow_tf32, cudnn.allow_tf32 = (precision == "tf32" for _, precision in precisions[:2])
+        for each, precision in precisions:
+            each.fp32_precision = precision

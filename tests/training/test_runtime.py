@@ -1,7 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from dgpath.training.runtime import fastest_precision
+from dgpath.training.runtime import Runtime, fastest_precision
 
 
 @pytest.mark.parametrize(
@@ -18,3 +20,22 @@ def test_bfloat16_is_chosen_only_where_it_is_faster(monkeypatch, avx512_bf16, av
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_fp16_supported", lambda: avx512_fp16)
     assert fastest_precision("cpu") == expected
+
+
+@pytest.mark.parametrize(("major", "expected"), [(7, "fp32"), (8, "bf16")])
+def test_a_card_older_than_ampere_computes_in_float32(monkeypatch, major, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(major=major))
+    assert fastest_precision("cuda") == expected
+
+
+def test_the_callers_own_precision_settings_do_not_reach_a_job_and_come_back(monkeypatch):
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    monkeypatch.setattr(matmul, "allow_tf32", False)
+    monkeypatch.setattr(cudnn, "allow_tf32", True)
+    monkeypatch.setattr(cudnn, "benchmark", True)
+    matmul.fp32_precision, cudnn.conv.fp32_precision = "tf32", "ieee"  # Undone with allow_tf32.
+    with Runtime(precision="bf16").applied():
+        assert (matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark) == (False, True, False)
+    assert (matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.benchmark) == ("tf32", "ieee", True)
