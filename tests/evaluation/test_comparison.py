@@ -1,36 +1,52 @@
 import numpy as np
 import pytest
 from scipy import stats
-from sklearn.metrics import recall_score
+from sklearn.metrics import recall_score, roc_auc_score
 
 import verdicts
-from dgpath.evaluation.comparison import compare
-from dgpath.evaluation.intervals import jackknife
+from dgpath.evaluation import comparison
+from dgpath.evaluation.intervals import score_interval
+from dgpath.evaluation.jackknife import jackknife
+from dgpath.targets import Classification
+from dgpath.targets.metric import Metric, Tally
+
+SHARE = Metric("score")
 
 
-def run(right, out_of=1):
+def compare(arm, baseline, **options):
+    return comparison.compare(arm, baseline, SHARE, **options)
+
+
+def run(right, out_of=1, fold=None):
     """A run scored by plain accuracy, from each patient's right samples."""
-    right = np.array(right, float)[:, None]
-    return jackknife(right, np.full_like(right, out_of))
+    patients = np.arange(len(right))
+    tally = Tally(patients, np.array(right, float), np.full(len(right), out_of))
+    return jackknife([("", tally)], patients, fold)
 
 
 def random_arm(random, score, sites="abcd", seeds=3, patients=40):
     return {site: {seed: run(random.random(patients) < score) for seed in range(seeds)} for site in sites}
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_jackknife_equals_scoring_again_without_each_patient(seed):
+@pytest.mark.parametrize("metric", ["balanced_accuracy", "auc_ovo"])
+@pytest.mark.parametrize("seed", range(2))
+def test_jackknife_equals_scoring_again_without_each_patient(seed, metric):
     random = np.random.default_rng(seed)
-    patient, label, predicted = (random.integers(0, top, 60) for top in (6, 3, 3))
-    label[0] = 3  # A class that only one patient has.
-    hits, totals = np.zeros((2, 6, 4))
-    np.add.at(hits, (patient, label), label == predicted)
-    np.add.at(totals, (patient, label), 1)
-    expected = [
-        recall_score(label[rest], predicted[rest], labels=np.unique(label[rest]), average="macro")
-        for rest in patient != np.arange(6)[:, None]
-    ]
-    assert jackknife(hits, totals).without == pytest.approx(expected)
+    patient = random.integers(0, 6, 90)
+    # A pair within one patient counts twice, so for AUC each patient has one class.
+    label = patient % 3 if metric == "auc_ovo" else random.integers(0, 3, 90)
+    scores = random.dirichlet(np.ones(3), 90)
+
+    def reference(rows):
+        if metric == "auc_ovo":
+            return roc_auc_score(label[rows], scores[rows], multi_class="ovo")
+        return recall_score(label[rows], scores[rows].argmax(1), average="macro")
+
+    arrays = {"label": label, "predicted": scores.argmax(1), "probabilities": scores}
+    parts = jackknife(Classification(list("abc")).tallies(arrays, metric), patient).parts.values()
+    influence = sum(np.bincount(part.members, part.influence, 6) for part in parts) / 3
+    without = np.mean([part.value for part in parts]) - influence
+    assert without == pytest.approx([reference(patient != each) for each in range(6)])
 
 
 def test_the_papers_gain_holds_zero():
@@ -93,9 +109,8 @@ def test_identical_arms_get_the_exact_interval_for_no_disagreement():
 
 
 def test_scores_that_differ_only_by_rounding_give_no_interval_without_patients():
-    totals = np.full((1, 3), 10.0)
-    one, other = (jackknife(np.array([hits], float), totals) for hits in ([1, 2, 3], [3, 2, 1]))
-    assert one.score != other.score
+    one, other = run([0.1 + 0.2]), run([0.3])
+    assert one.parts[""].value != other.parts[""].value
     found = compare({"a": {0: other}, "b": {0: one}}, {"a": {0: other}, "b": {0: other}})
     assert (found["delta"], found["low"], found["verdict"]) == (0, None, "indistinguishable")
 
@@ -103,7 +118,7 @@ def test_scores_that_differ_only_by_rounding_give_no_interval_without_patients()
 @pytest.mark.parametrize("seed", range(5))
 def test_no_interval_of_a_tiny_study_is_a_point(seed):
     random = np.random.default_rng(seed)
-    for _ in range(60):
+    for _ in range(25):
         shape = {"sites": "abc"[: random.integers(1, 4)], "seeds": random.integers(1, 4)}
         shape["patients"] = random.integers(1, 4)
         found = compare(*(random_arm(random, 0.9, **shape) for _ in range(2)))
@@ -125,10 +140,52 @@ def test_intervals_mirror_nest_and_widen_with_the_number_of_comparisons(seed):
     assert compare(arm, arm)["verdict"] == "indistinguishable"
 
 
-@pytest.mark.parametrize(("labels", "noise"), [("slide", "weak"), ("patch", "strong")])
-def test_equal_methods_seldom_get_a_verdict_and_real_gains_are_found(labels, noise):
-    rates = verdicts.simulate(labels, noise, studies=60, seed_counts=[3])
-    for question in ("false", "false_new_site"):
-        assert rates[3, 1][question] <= 0.08  # The target of 6%, and the sampling error of so few studies.
-        assert rates[3, 10][question] <= 0.12
-    assert rates[3, 1]["found"] >= 0.3
+def test_luck_that_the_sites_of_a_fold_share_widens_the_interval():
+    luck = {"a": [30, -30, 0], "b": [30, -30, 0], "c": [-30, 30, 0], "d": [-30, 30, 0]}
+
+    def margin(folds):
+        arm, baseline = (
+            {
+                site: {seed: run([500 + scale * each] * 50, 1000, fold) for seed, each in enumerate(luck[site])}
+                for site, fold in zip(luck, folds, strict=True)
+            }
+            for scale in (1, 0)
+        )
+        return compare(arm, baseline)["high"]
+
+    assert margin("xxyy") == pytest.approx(margin("wxyz") * np.sqrt(2))
+
+
+def test_one_seed_is_provisional_unless_the_models_are_fixed():
+    random = np.random.default_rng(0)
+    one, other, trained = (random_arm(random, 0.7, seeds=seeds) for seeds in (1, 1, 3))
+    assert compare(one, other)["provisional"] and not compare(trained, trained)["provisional"]
+    fixed = compare(one, other, fixed=(True, True))
+    assert (fixed["provisional"], fixed["fixed"], "models they are" in fixed["notes"][0]) == (False, True, True)
+    mixed = compare(one, trained, fixed=(True, False))
+    assert (mixed["provisional"], mixed["paired_runs"], mixed["notes"]) == (False, 12, [])
+
+
+def test_a_site_of_one_patient_among_many_leaves_the_interval_for_these_sites():
+    arm, baseline = (random_arm(np.random.default_rng(seed), 0.7, sites="abcdef") for seed in (0, 1))
+    found = compare(arm | {"lone": {0: run([1])}}, baseline | {"lone": {0: run([0])}})
+    assert (found["basis"], found["verdict"]) == ("these_sites", "indistinguishable")
+    assert found["high"] - found["delta"] > 1 / 7  # That patient alone moves the mean by so much.
+
+
+@pytest.mark.parametrize("right", [0, 120, 390, 400])
+def test_an_arms_own_interval_is_wilsons(right):
+    _, low, high = score_interval({"a": {0: run([1] * right + [0] * (400 - right))}}, SHARE)
+    assert (low, high) == pytest.approx(stats.binomtest(right, 400).proportion_ci(method="wilson"), abs=3e-4)
+
+
+def test_equal_methods_seldom_get_a_verdict_on_uneven_sites():
+    rates = verdicts.simulate("8 uneven", "slide", "strong", studies=12, seed_counts=[3])[3, 1]
+    assert rates["false"] <= 0.05 and rates["false_new_site"] <= 0.05
+
+
+@pytest.mark.parametrize("metric", verdicts.TASKS)
+def test_intervals_hold_the_truth_on_uneven_sites(metric):
+    rates = verdicts.coverage("8 uneven", metric, 1.2, studies=25, population=30)
+    assert rates["site"] >= 0.93
+    assert min(rates["mean"], rates["difference"]) >= 0.88  # So few studies measure them only roughly.

@@ -3,10 +3,13 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import accuracy_score, balanced_accuracy_score
+from sklearn.metrics import accuracy_score, balanced_accuracy_score, roc_auc_score
 
+from dgpath import InputError
 from dgpath.evaluation.scoring import score_study
-from study_files import fake_study
+from dgpath.evaluation.tables import paired_difference, score_table
+from dgpath.targets import Classification
+from study_files import CLASSES, fake_study
 
 
 def scored(*study):
@@ -20,7 +23,7 @@ def test_summary_gap_and_difference_follow_from_the_predictions(metric, referenc
     results, predictions, source = fake_study({"masf": 1.0}, patients=20, patches=2, seeds=2, metric=metric)
     found = scored(results, predictions, source)
     held_out, seen = (
-        table.groupby(["algo", "holdout", "seed"])
+        table.groupby(["algo", "holdout", "seed"])[["label", "predicted"]]
         .apply(lambda rows: reference(rows["label"], rows["predicted"]))
         .groupby(["algo", "holdout"])
         .mean()
@@ -93,3 +96,134 @@ def test_nothing_to_score_gives_nulls():
     found = scored(results, predictions, pd.DataFrame())
     assert found["runs"][0]["gap"] is found["runs"][0]["metrics"]["accuracy"] is None
     assert found["comparisons"][0]["delta"] is found["comparisons"][0]["low"] is None
+
+
+def uneven(table):
+    """South has one class and east two."""
+    lacking = ((table["holdout"] == "south") & (table["label"] != "clear")) | (
+        (table["holdout"] == "east") & (table["label"] == "papillary")
+    )
+    return table[~lacking]
+
+
+def test_the_mean_takes_each_class_over_the_sites_that_have_it():
+    results, predictions, source = fake_study(seeds=2)
+    predictions = uneven(predictions)
+    predictions.loc[predictions["holdout"] == "south", "predicted"] = "papillary"
+    found = scored(results, predictions, source)
+    right = predictions["label"] == predictions["predicted"]
+    recalls = right.groupby([predictions[name] for name in ("algo", "label", "holdout")]).mean()
+    means = recalls.groupby(["algo", "label"]).mean().groupby("algo").mean()
+    summary, erm = found["summary"]["erm"], predictions[predictions["algo"] == "erm"]
+    assert summary["mean"]["balanced_accuracy"] == pytest.approx(means["erm"])
+    assert summary["low"]["balanced_accuracy"] < means["erm"] < summary["high"]["balanced_accuracy"]
+    assert found["comparisons"][0]["delta"] == pytest.approx(means["masf"] - means["erm"])
+    assert summary["pooled"]["balanced_accuracy"] == pytest.approx(balanced_accuracy_score(erm["label"], erm["predicted"]))
+    assert summary["by_site"]["south"]["balanced_accuracy"] == 0 and summary["worst_site"] != "south"
+
+
+@pytest.mark.parametrize("guess", CLASSES)
+def test_a_constant_guess_scores_chance_and_shows_no_signal(guess):
+    results, predictions, source = fake_study(seeds=1)
+    predictions = uneven(predictions).copy()
+    guessed = {"predicted": guess} | {f"p_{name}": float(name == guess) for name in CLASSES}
+    predictions.loc[predictions["algo"] == "masf", list(guessed)] = list(guessed.values())
+    summary = scored(results, predictions, source)["summary"]
+    assert [summary["masf"]["mean"][key] for key in ("balanced_accuracy", "auc_ovo")] == pytest.approx([1 / 3, 0.5])
+    assert [summary[arm]["signal"]["found"] for arm in ("erm", "masf")] == [True, False]
+
+
+def test_a_verdict_on_auc_leaves_out_sites_of_one_class():
+    results, predictions, source = fake_study({"masf": 1.5}, seeds=1, metric="auc")
+    found = scored(results, uneven(predictions), source)
+    (comparison,), means = found["comparisons"], [found["summary"][arm]["mean"]["auc_ovo"] for arm in ("masf", "erm")]
+    assert (comparison["metric"], comparison["verdict"]) == ("auc_ovo", "better")
+    assert comparison["delta"] == pytest.approx(means[0] - means[1])
+    assert list(comparison["by_site"]) == ["north", "east", "west"] and "south" in found["scoring"]["notes"][0]
+    assert not any("failed" in note for note in comparison["notes"])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_interval_for_a_difference_in_auc_is_delongs(seed):
+    random = np.random.default_rng(seed)
+    label, shared = random.random(300) < 0.3, random.normal(size=300)
+    scores = [(shared + random.normal(0, noise, 300) + 1.5 * label).round(1) for noise in (0.3, 1.0)]
+    tables = [
+        pd.DataFrame({"id": range(300), "site": "a", "label": np.where(label, "yes", "no"), "predicted": "no"})
+        .assign(p_yes=1 / (1 + np.exp(-each)), p_no=1 / (1 + np.exp(each)))
+        for each in scores
+    ]  # fmt: skip
+    wins = np.subtract(*((np.sign(each[label, None] - each[~label]) + 1) / 2 for each in scores))
+    error = np.sqrt(wins.mean(1).var(ddof=1) / label.sum() + wins.mean(0).var(ddof=1) / (~label).sum())
+    found = paired_difference(*tables, Classification(["no", "yes"]), "auc")
+    assert found.after == pytest.approx(roc_auc_score(label, scores[0]))
+    assert found.delta == pytest.approx(wins.mean())
+    assert (found.high - found.low) / 2 == pytest.approx(1.96 * error, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "message"),
+    [("id", "other", r"differ in 2 ids \(north-0, other\)"), ("label", "papillary", "label differs"), ("patient", "x", "patient differs")],
+)
+def test_arms_that_scored_different_rows_are_refused(column, value, message):
+    results, predictions, source = fake_study(seeds=1)
+    predictions.loc[(predictions["algo"] == "masf").idxmax(), column] = value
+    with pytest.raises(InputError, match=message):
+        score_study(results, predictions, source)
+
+
+def test_the_sites_of_a_fold_share_its_scores_on_the_sources():
+    results, predictions, source = fake_study(seeds=1)
+    results["runs"] = [run | {"fold": "north"} for run in results["runs"]]  # A site can be a source too.
+    source = source[source["holdout"] == "north"].assign(site="north")
+    found = scored(results, predictions.assign(fold="north"), source)
+    own = source[source["algo"] == "erm"]
+    expected = balanced_accuracy_score(own["label"], own["predicted"])
+    assert [run["source_metrics"]["balanced_accuracy"] for run in found["runs"][::2]] == pytest.approx([expected] * 4)
+    summary = found["summary"]["erm"]
+    assert summary["gap"] == pytest.approx(expected - summary["mean"]["balanced_accuracy"])
+
+
+def test_subgroups_are_scored_on_their_own_rows():
+    results, predictions, source = fake_study(seeds=1, by=["Age:60", "sex", "age"])
+    number = predictions["id"].str.split("-").str[1].astype(int)
+    predictions = predictions.assign(age=(45 + number).astype(str), sex=np.array(["F", "f", "M", "M", ""])[number % 5])
+    by_age, by_sex, by_median = scored(results, predictions, source)["subgroups"]
+    assert [(group["name"], group["samples"]) for group in by_age["groups"]] == [("< 60", 60), ("≥ 60", 60)]
+    assert ([group["name"] for group in by_sex["groups"]], by_sex["missing"]) == (["F", "M"], 24)
+    assert by_median["groups"][0]["name"] == "< 59.5"
+    old = by_age["groups"][1]
+    expected = {
+        arm: balanced_accuracy_score(rows["label"], rows["predicted"])
+        for arm, rows in predictions[number >= 15].groupby("algo")
+    }
+    assert {arm: each["score"] for arm, each in old["scores"].items()} == pytest.approx(expected)
+    (difference,) = old["comparisons"]
+    assert difference["low"] < difference["delta"] < difference["high"] and "verdict" not in difference
+    assert difference["delta"] == pytest.approx(expected["masf"] - expected["erm"])
+
+
+def test_a_table_may_hold_a_class_that_the_model_lacks():
+    table = pd.DataFrame({"id": list("uvwx"), "site": "a", "label": list("aabc"), "predicted": list("aaba")})
+    found = score_table(table.assign(p_a=[1, 1, 0, 1], p_b=[0, 0, 1, 0]), Classification(["a", "b"]))
+    assert (found.score, found.samples, found.metrics["accuracy"]) == (pytest.approx(2 / 3), 4, 0.75)
+
+
+def test_draws_may_score_different_patients():
+    _, predictions, _ = fake_study({"masf": 1.0}, seeds=3)
+    predictions = predictions[predictions["id"].str[-1] != predictions["seed"].astype(str)]
+    arms = dict(list(predictions.groupby("algo")))
+    found = paired_difference(arms["masf"], arms["erm"], Classification(list(CLASSES)), pooled=True)
+    scores = [
+        np.mean([balanced_accuracy_score(rows["label"], rows["predicted"]) for _, rows in arms[arm].groupby("seed")])
+        for arm in ("masf", "erm")
+    ]
+    assert (found.after, found.before, found.delta) == pytest.approx((*scores, scores[0] - scores[1]))
+    assert (found.verdict, found.patients) == ("better", 120)
+
+
+def test_selection_by_auc_is_scikit_learns():
+    random = np.random.default_rng(0)
+    target, logits, label = Classification(list("abc")), random.normal(size=(50, 3)), np.arange(50) % 3
+    expected = roc_auc_score(label, target.decode(logits), multi_class="ovo")
+    assert target.selection_score(logits, label, np.ones(50), "auc") == pytest.approx(expected)

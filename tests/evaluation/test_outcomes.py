@@ -1,0 +1,152 @@
+"""Survival and regression, on synthetic outcomes."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+from sklearn.metrics import mean_absolute_error
+from torchsurv.loss.cox import neg_partial_log_likelihood
+from torchsurv.metrics.cindex import ConcordanceIndex
+
+from dgpath.scoring.run import score
+from dgpath.targets import Survival
+from dgpath.targets.concordance import concordance_tally
+
+
+def follow_up(seed, sizes=(60, 25, 8)):
+    """With many tied times and risks."""
+    random = np.random.default_rng(seed)
+    size, signal = sum(sizes), random.normal(size=sum(sizes))
+    return pd.DataFrame(
+        {
+            "id": range(size),
+            "site": np.repeat(list("abc"), sizes),
+            "time": (random.exponential(8, size) * np.exp(-signal)).round() + 1,
+            "event": (random.random(size) < 0.6).astype(int),
+            "risk": (signal + random.normal(size=size)).round(1),
+        }
+    )
+
+
+def scored(tables, **options):
+    return json.loads(json.dumps(score(tables, quiet=True, **options).results, allow_nan=False))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_concordance_is_torchsurvs_at_each_site_weighted_by_its_pairs(seed):
+    table = follow_up(seed)
+    found = scored(table)
+    summary, values, pairs = found["summary"]["model"], [], []
+    for site, rows in table.groupby("site"):
+        risk, time, event = (torch.tensor(rows[name].to_numpy()) for name in ("risk", "time", "event"))
+        values.append(float(ConcordanceIndex()(risk, event.bool(), time)))
+        outlives = (time[:, None] < time) | ((time[:, None] == time) & (event == 0))
+        pairs.append(int(outlives[event == 1].sum()))
+        assert summary["by_site"][site]["concordance"] == pytest.approx(values[-1])
+        assert found["scoring"]["sites"][site]["pairs"] == pairs[-1]
+    expected = np.average(values, weights=pairs)
+    assert [summary[key]["concordance"] for key in ("mean", "pooled")] == pytest.approx([expected] * 2)
+    target = Survival.of(table)
+    assert target.selection_score(table[["risk"]].to_numpy(), target.encode(table), None, "") == pytest.approx(expected)
+
+
+def test_each_rows_pairs_are_those_that_lifelines_loses_without_it():
+    lifelines = pytest.importorskip("lifelines.utils")
+    table = follow_up(0, (30, 0, 0))
+    tally = concordance_tally(*table[["time", "event", "risk"]].to_numpy().T, np.zeros(30, int))
+    without = (tally.credit.sum() / 2 - tally.credit) / (tally.weight - tally.counts - tally.rival_counts)
+    rests = [table.drop(row) for row in table.index]
+    assert without == pytest.approx([lifelines.concordance_index(each["time"], -each["risk"], each["event"]) for each in rests])
+
+
+@pytest.mark.filterwarnings("ignore:Ties in")
+@pytest.mark.parametrize("seed", range(3))
+def test_the_cox_loss_and_its_gradient_are_torchsurvs_within_sites(seed):
+    table = follow_up(seed)
+    target, outputs = Survival.of(table), torch.tensor(table[["risk"]].to_numpy(), requires_grad=True)
+    time, event = torch.tensor(table["time"].to_numpy()), torch.tensor(table["event"].to_numpy() == 1)
+    expected = sum(
+        neg_partial_log_likelihood(outputs[rows, 0], event[rows], time[rows], ties_method="breslow", reduction="sum")
+        for rows in table.groupby("site").indices.values()
+    ) / event.sum()  # fmt: skip
+    loss = target.loss(outputs, torch.tensor(target.encode(table)))
+    torch.testing.assert_close(loss, expected, check_dtype=False, atol=1e-5, rtol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(each, outputs) for each in (loss, expected)), atol=1e-5, rtol=0)
+
+
+def test_a_batched_cox_loss_takes_weights_as_repeats_and_ignores_a_sites_baseline():
+    table, random = follow_up(0), np.random.default_rng(0)
+    target = Survival.of(table)
+    targets = torch.tensor(target.encode(table))
+    outputs, weights = torch.tensor(random.normal(size=(4, len(table), 1))), torch.tensor(random.integers(0, 3, (4, len(table))))
+    expected = [
+        target.loss(own.repeat_interleave(times, 0), targets.repeat_interleave(times, 0))
+        for own, times in zip(outputs, weights, strict=True)
+    ]
+    for shift in (0, 3, -40, 40):
+        torch.testing.assert_close(target.loss(outputs + shift * targets[:, 2:], targets, weights.double()), torch.stack(expected))
+
+
+def test_an_outcome_that_depends_only_on_the_site_scores_chance():
+    random = np.random.default_rng(0)
+    site = np.repeat(np.arange(4), 300)
+    table = pd.DataFrame({"id": range(1200), "site": site, "event": 1, "time": random.exponential(4.0**-site)})
+    knows_the_site = table.assign(risk=site + random.normal(0, 0.1, 1200))
+    assert stats.kendalltau(knows_the_site["risk"], -table["time"]).statistic > 0.5
+    summary = scored({"erm": knows_the_site, "exact": table.assign(risk=site)})["summary"]
+    assert summary["exact"]["mean"]["concordance"] == summary["exact"]["pooled"]["concordance"] == 0.5
+    assert summary["erm"]["low"]["concordance"] < 0.5 < summary["erm"]["high"]["concordance"] < 0.54
+    assert not summary["erm"]["signal"]["found"]
+
+
+def test_a_site_without_events_has_no_score_and_is_named():
+    table = follow_up(0)
+    table.loc[table["site"] == "c", "event"] = 0
+    found = scored({"erm": table.assign(risk=-table["risk"]), "right": table.assign(event=table["event"].map({0: "Alive", 1: "1:DECEASED"}))})
+    assert found["summary"]["erm"]["by_site"]["c"]["concordance"] is None and "at c," in found["scoring"]["notes"][0]
+    assert (found["comparisons"][0]["verdict"], list(found["comparisons"][0]["by_site"])) == ("better", ["a", "b"])
+
+
+def test_lower_error_is_better_and_no_signal_is_reported_as_none():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"id": range(300), "site": np.repeat(list("abc"), [150, 100, 50]), "source_mean": 60})
+    table["label"] = random.normal(60, 12, 300)
+    arms = {
+        "erm": table.assign(predicted=random.normal(60, 1, 300)),
+        "good": table.assign(predicted=table["label"] + random.normal(0, np.where(table["site"] == "b", 9, 4))),
+    }
+    found = scored(arms)
+    good, (comparison,), sites = found["summary"]["good"], found["comparisons"], [rows for _, rows in arms["good"].groupby("site")]
+    assert good["mean"] == pytest.approx(
+        {
+            "mae": np.mean([mean_absolute_error(rows["label"], rows["predicted"]) for rows in sites]),
+            "mae_of_mean": np.mean([mean_absolute_error(rows["label"], rows["source_mean"]) for rows in sites]),
+            "correlation": np.mean([stats.pearsonr(rows["label"], rows["predicted"]).statistic for rows in sites]),
+        }
+    )
+    assert (comparison["verdict"], comparison["high"] < -1, good["worst_site"]) == ("better", True, "b")
+    assert [found["summary"][arm]["signal"]["found"] for arm in arms] == [False, True]
+    assert good["signal"]["reference"] == pytest.approx(good["mean"]["mae_of_mean"])
+
+
+def test_the_unit_of_the_label_only_scales_the_intervals():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"id": range(61), "site": np.repeat(list("abcdefg"), [10] * 6 + [1])})
+    values = random.normal(size=(3, 61))
+
+    def ends(unit):
+        arms = {name: table.assign(label=values[0] * unit, predicted=values[at] * unit) for at, name in ((1, "erm"), (2, "b"))}
+        found = scored(arms)
+        return np.array([found["comparisons"][0]["low"], found["summary"]["b"]["high"]["mae"]]) / unit
+
+    assert ends(1e-3) == pytest.approx(ends(1e4))
+
+
+def test_the_other_sites_mean_stands_in_for_the_sources():
+    table = pd.DataFrame({"id": range(4), "site": list("aabb"), "label": [1, 3, 10, 20], "predicted": 2.5})
+    found = scored(table)
+    assert [site["mae_of_mean"] for site in found["summary"]["model"]["by_site"].values()] == [13, 13]
+    assert "source_mean" in found["cohort"]["warnings"][0]
