@@ -116,7 +116,7 @@ def simulate(cohort, labels, noise, studies, seed_counts=SEEDS):
 
 
 def draw_site(random, counts, task, skills):
-    """The arrays of two fixed models with these ``skills``, and each slide's patient. A fifth have two slides."""
+    """Two fixed models with these ``skills``, and each slide's patient. A fifth have two slides."""
     label = np.repeat(np.arange(len(counts)), counts)
     size = len(label)
     patient = np.repeat(np.arange(size), 1 + (random.random(size) < 0.2))
@@ -197,9 +197,7 @@ def print_coverage(studies):
             " / ".join(f"{100 * each[name]:.1f}" for each in rates) for name in ("mean", "site", "difference")
         ]
         print(f"| {metric} | {cohort} | {' | '.join(cells)} |", flush=True)
-    print(
-        f"\nSynthetic. Per cent of 95% intervals that hold the truth in {studies} studies, of weak / strong models."
-    )
+    print(f"\nSynthetic. Per cent of {studies} studies whose interval holds the truth, weak / strong models.")
 
 
 def main():

@@ -58,10 +58,10 @@ def _part(tally: Tally, position: np.ndarray) -> Part:
     shares = np.array([np.bincount(member, counts) for counts in roles]) / total
     remaining = (1 - shares).prod(0)
     surplus = np.bincount(member, tally.credit) / total - value * shares.sum(0)
-    # Without its only patient nothing is known of a part. Falling back on a half gives a share the largest
-    # variance that it can have, and takes a difference around zero.
+    # Without its only patient nothing is known of a part. Both arms fall back on one value, which takes
+    # their difference around zero.
     is_alone = remaining < ROUNDING
-    influence = np.where(is_alone, value - 0.5, surplus / np.where(is_alone, 1, remaining))
+    influence = np.where(is_alone, value - tally.neutral, surplus / np.where(is_alone, 1, remaining))
     concentration = float(((np.mean(roles, axis=0) / total) ** 2).sum())
     return Part(
         value,

@@ -111,7 +111,7 @@ def _tile_columns(titles: Sequence[str]) -> dict[str, str]:
 
 
 def _stamp(titles: Sequence[str], chosen: str | None, source: str) -> Layout | None:
-    """``<patient>, <target>, pred, <target>_<class>..., loss``; or ``<patient>, pred_score, <time>, <event>``."""
+    """After the patient: ``<target>, pred, <target>_<class>..., loss`` or ``pred_score, <time>, <event>``."""
     patient = usual_title("patient", titles) or titles[0]
     who = {"id": patient, "patient": patient}
     if "pred_score" in titles and len(after := titles[titles.index("pred_score") + 1 :]) >= 2:

@@ -69,9 +69,8 @@ def complete(own: Input, lookup: Lookup, by: Sequence[str], *, must_match: bool)
         stated = stated[~stated.assign(text=map_distinct(stated["text"], spelling_key)).duplicated()]
         torn = stated["key"].duplicated(keep=False)
         if what and (unclear := ours.isin(stated["key"][torn])).any():
-            raise InputError(
-                f"{lookup.source} gives more than one {what} for {some(own.rows['id'][unclear].unique())}. Keep one."
-            )
+            ids = some(own.rows["id"][unclear].unique())
+            raise InputError(f"{lookup.source} gives more than one {what} for {ids}. Keep one.")
         return (
             ours.map(stated[~torn].set_index("key")["text"])
             .astype(object)
@@ -99,8 +98,8 @@ def require_sites(own: Input, lookups: Sequence[Lookup]) -> None:
     if "holdout" not in own.rows:
         if lookups:
             raise InputError(
-                f"Neither {own.source} nor {some([each.source for each in lookups])} has a site column. Their "
-                f"columns: {some([title for each in lookups for title in each.covariates], 30)}. "
+                f"Neither {own.source} nor {some([each.source for each in lookups])} has a site column. "
+                f"The columns: {some([title for each in lookups for title in each.covariates], 30)}. "
                 "Name it with --site-column."
             )
         raise InputError(

@@ -68,7 +68,7 @@ def joined_rows(inputs: Sequence[Input], covariates: Sequence[str], warnings: li
 def match_arms(
     table: pd.DataFrame, task: str, fixed: Mapping[str, bool], covariates: Sequence[str], warnings: list[str]
 ) -> pd.DataFrame:
-    """The rows that every arm has, with one truth and one patient for each id. The first arm is the baseline."""
+    """The rows that every arm has, with one truth and one patient for each id."""
     table = _align_seeds(table, fixed, warnings)
     sample = table.groupby(_SAMPLE, sort=False).ngroup().to_numpy()
     for name in ("patient", *covariates):
@@ -82,15 +82,13 @@ def match_arms(
     run = table.groupby(["algo", "seed"], sort=False).ngroup()
     within = table.groupby(scope, sort=False).ngroup()
     shared = run.groupby([within, sample]).transform("nunique") == run.groupby(within).transform("nunique")
-    sites = [set(own) for _, own in table.groupby("algo")["holdout"].unique().items()]
-    if not shared.any() or (
-        len(sites) > 1 and not any(set.intersection(one, *sites[1:]) for one in sites[:1])
-    ):
+    arms_met = table["algo"][shared].groupby(within[shared]).nunique()
+    if not shared.any() or arms_met.max() < min(table["algo"].nunique(), 2):
         examples = [
             f"{arm}: {own['id'].iloc[0]} at {own['holdout'].iloc[0]}" for arm, own in table.groupby("algo")
         ]
         raise InputError(
-            f"The arms have no id in common at any site ({'; '.join(examples[:4])}). Write ids and sites alike. "
+            f"The arms have no id in common ({'; '.join(examples[:4])}). Write ids and sites alike. "
             "To score the folds of one model, name their folder or give them one 'algo'."
         )
     _warn_of_lacking(table, sample, within.to_numpy(), ~shared.to_numpy(), warnings)
@@ -155,7 +153,7 @@ def _refuse_differences(table: pd.DataFrame, name: str, first: np.ndarray) -> No
         one, other = (f"'{values[row]}' in {table['algo'].iloc[row]}" for row in (first[at], at))
         ids = table["id"][differs].unique()
         raise InputError(
-            f"The {name}s differ for {counted(len(ids), 'id')} ({some(ids)}): the first has {one} and {other}. "
+            f"The {name}s differ for {counted(len(ids), 'id')} ({some(ids)}): {one}, but {other}. "
             f"Give each id the same {name} in every arm and seed."
         )
 
@@ -175,7 +173,8 @@ def _warn_of_lacking(
             )
         elsewhere = ~table["holdout"].isin(table["holdout"].iloc[own].unique()).to_numpy()
         if len(lost := ids[elsewhere][np.unique(sample[elsewhere], return_index=True)[1]]):
+            sites = some(table["holdout"][elsewhere].unique(), 5)
             warnings.append(
-                f"'{arm}' lacks all {counted(len(lost), 'row')} of {some(table['holdout'][elsewhere].unique(), 5)} "
-                f"({some(lost)}). It has no mean, and is compared at the other sites only."
+                f"'{arm}' lacks all {counted(len(lost), 'row')} of {sites} ({some(lost)}). It has no mean, "
+                "and is compared at the other sites only."
             )

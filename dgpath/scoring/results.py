@@ -99,8 +99,8 @@ def _patient_warnings(samples: pd.DataFrame) -> list[str]:
     visits = samples.loc[~unnamed, ["patient", "holdout"]].drop_duplicates()["patient"]
     if len(shared := visits[visits.duplicated()].unique()):
         warnings.append(
-            f"{counted(len(shared), 'patient id')} ({some(shared)}) occur at more than one site, and count as "
-            "different patients there."
+            f"{counted(len(shared), 'patient id')} ({some(shared)}) occur at more than one site, and count "
+            "as different patients there."
         )
     return warnings
 

@@ -117,15 +117,15 @@ class _Cells:
             self._refuse(
                 (values < -1e-6) | (values > 1 + 1e-6),
                 title,
-                "which is not a probability. Give numbers from 0 to 1: a softmax of logits, or per cent / 100.",
+                "which is not a probability. Give numbers from 0 to 1, not logits or per cent.",
             )
             del self.table[title]  # As text they take ten times the memory.
         probabilities = np.column_stack([columns[f"p_{name}"] for name in names])
         totals = pd.Series(probabilities.sum(1), columns["label"].index)
         if len(wrong := totals[(totals - 1).abs() > min(_ROUNDING * len(names), 0.05)]):
             raise InputError(
-                f"In row {some(wrong.index)} of {self.source}, {some(titles, 10)} sum to {wrong.iloc[0]:.3g}, "
-                "not 1, so they are not the classes' probabilities. Give one for each class, from a softmax."
+                f"In row {some(wrong.index)} of {self.source}, {some(titles, 10)} sum to "
+                f"{wrong.iloc[0]:.3g}, not 1. Give the probabilities of all classes, as from a softmax."
             )
         if "predicted" in self.layout.columns:
             return columns | {"predicted": self._class_names("predicted", names)}

@@ -34,7 +34,7 @@ class ScoreResult:
 
     @property
     def comparisons(self) -> list[dict[str, Any]]:
-        """Each arm against its baseline: ``algo``, ``baseline``, ``delta``, ``low``, ``high``, ``verdict``."""
+        """One for each pair: ``algo``, ``baseline``, ``delta``, ``low``, ``high``, ``verdict``."""
         return self.results["comparisons"]
 
     @property
@@ -124,7 +124,8 @@ def score(
     console = make_console(quiet=quiet)
     for message in reading.warnings:
         warn(console, message)
-    print_results(console, results)
+    if not quiet:
+        print_results(console, results)
     if folder and report:
         from dgpath.report.page import write_report  # Not at the top: it brings matplotlib.
 

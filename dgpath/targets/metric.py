@@ -25,7 +25,8 @@ class Tally:
 
     Each of the ``rows`` takes part ``counts`` times and earns ``credit`` in all. Where pairs are counted,
     ``counts`` are those in which the row comes first, ``rival_counts`` the others, and both rows of a pair
-    earn its credit. ``weight`` is what the part weighs beside the same part at other sites.
+    earn its credit. ``weight`` is what the part weighs beside the same part at other sites, and ``neutral``
+    what it falls back on without its only patient: a half gives a share its largest variance.
     """
 
     rows: np.ndarray
@@ -33,15 +34,16 @@ class Tally:
     counts: np.ndarray
     rival_counts: np.ndarray | None = None
     weight: float = 1.0
+    neutral: float = 0.5
 
     @property
     def value(self) -> float:
         return float(self.credit.sum() / self.counts.sum() / (1 if self.rival_counts is None else 2))
 
 
-def mean_tally(rows: np.ndarray, values: np.ndarray) -> Tally:
+def mean_tally(rows: np.ndarray, values: np.ndarray, neutral: float = 0.5) -> Tally:
     """The plain mean of ``values``, one for each of ``rows``."""
-    return Tally(rows, values.astype(float), np.ones(len(rows)))
+    return Tally(rows, values.astype(float), np.ones(len(rows)), neutral=neutral)
 
 
 def number(value: Any) -> float | None:

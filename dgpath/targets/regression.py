@@ -101,4 +101,4 @@ class Regression(Target):
 
     def tallies(self, arrays: Arrays, metric: str) -> Iterator[tuple[Hashable, Tally]]:
         errors = np.abs(arrays["predicted"] - arrays["label"])
-        yield "", mean_tally(np.arange(len(errors)), errors)
+        yield "", mean_tally(np.arange(len(errors)), errors, neutral=0.0)

@@ -60,9 +60,12 @@ class Survival(Target):
         key, order = (site * 2 * span - time).sort()
         risk = outputs[..., order, 0].double()
         weights = torch.ones_like(key) if weights is None else weights[..., order].double()
-        risk = risk - risk.detach().amax(-1, keepdim=True)
-        totals = torch.nn.functional.pad((weights * risk.exp()).cumsum(-1), (1, 0))
         first = torch.searchsorted(key, (site[order] * 2 - 1) * span)
+        # Nothing holds the sites' baselines together, and one running sum would lose a far lower site.
+        own_site = first.expand_as(risk)
+        highest = risk.detach().scatter_reduce(-1, own_site, risk.detach(), "amax")
+        risk = risk - highest.gather(-1, own_site)
+        totals = torch.nn.functional.pad((weights * risk.exp()).cumsum(-1), (1, 0))
         at_risk = totals[..., torch.searchsorted(key, key, right=True)] - totals[..., first]
         events = weights * event[order]
         terms = events * (at_risk.clamp_min(1e-30).log() - risk)

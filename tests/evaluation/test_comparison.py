@@ -146,7 +146,9 @@ def test_luck_that_the_sites_of_a_fold_share_widens_the_interval():
     def margin(folds):
         arm, baseline = (
             {
-                site: {seed: run([500 + scale * each] * 50, 1000, fold) for seed, each in enumerate(luck[site])}
+                site: {
+                    seed: run([500 + scale * each] * 50, 1000, fold) for seed, each in enumerate(luck[site])
+                }
                 for site, fold in zip(luck, folds, strict=True)
             }
             for scale in (1, 0)
@@ -161,7 +163,11 @@ def test_one_seed_is_provisional_unless_the_models_are_fixed():
     one, other, trained = (random_arm(random, 0.7, seeds=seeds) for seeds in (1, 1, 3))
     assert compare(one, other)["provisional"] and not compare(trained, trained)["provisional"]
     fixed = compare(one, other, fixed=(True, True))
-    assert (fixed["provisional"], fixed["fixed"], "models they are" in fixed["notes"][0]) == (False, True, True)
+    assert (fixed["provisional"], fixed["fixed"], "models they are" in fixed["notes"][0]) == (
+        False,
+        True,
+        True,
+    )
     mixed = compare(one, trained, fixed=(True, False))
     assert (mixed["provisional"], mixed["paired_runs"], mixed["notes"]) == (False, 12, [])
 

@@ -50,7 +50,9 @@ def test_concordance_is_torchsurvs_at_each_site_weighted_by_its_pairs(seed):
     expected = np.average(values, weights=pairs)
     assert [summary[key]["concordance"] for key in ("mean", "pooled")] == pytest.approx([expected] * 2)
     target = Survival.of(table)
-    assert target.selection_score(table[["risk"]].to_numpy(), target.encode(table), None, "") == pytest.approx(expected)
+    assert target.selection_score(
+        table[["risk"]].to_numpy(), target.encode(table), None, ""
+    ) == pytest.approx(expected)
 
 
 def test_each_rows_pairs_are_those_that_lifelines_loses_without_it():
@@ -59,7 +61,9 @@ def test_each_rows_pairs_are_those_that_lifelines_loses_without_it():
     tally = concordance_tally(*table[["time", "event", "risk"]].to_numpy().T, np.zeros(30, int))
     without = (tally.credit.sum() / 2 - tally.credit) / (tally.weight - tally.counts - tally.rival_counts)
     rests = [table.drop(row) for row in table.index]
-    assert without == pytest.approx([lifelines.concordance_index(each["time"], -each["risk"], each["event"]) for each in rests])
+    assert without == pytest.approx(
+        [lifelines.concordance_index(each["time"], -each["risk"], each["event"]) for each in rests]
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Ties in")
@@ -68,32 +72,43 @@ def test_the_cox_loss_and_its_gradient_are_torchsurvs_within_sites(seed):
     table = follow_up(seed)
     target, outputs = Survival.of(table), torch.tensor(table[["risk"]].to_numpy(), requires_grad=True)
     time, event = torch.tensor(table["time"].to_numpy()), torch.tensor(table["event"].to_numpy() == 1)
+    time = time + ~event / 2  # The same risk sets. torchsurv sees a tie only where two events share a time.
+    options = {"ties_method": "breslow", "reduction": "sum"}
     expected = sum(
-        neg_partial_log_likelihood(outputs[rows, 0], event[rows], time[rows], ties_method="breslow", reduction="sum")
+        neg_partial_log_likelihood(outputs[rows, 0], event[rows], time[rows], **options)
         for rows in table.groupby("site").indices.values()
     ) / event.sum()  # fmt: skip
     loss = target.loss(outputs, torch.tensor(target.encode(table)))
     torch.testing.assert_close(loss, expected, check_dtype=False, atol=1e-5, rtol=0)
-    torch.testing.assert_close(*(torch.autograd.grad(each, outputs) for each in (loss, expected)), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, outputs) for each in (loss, expected)), atol=1e-5, rtol=0
+    )
 
 
 def test_a_batched_cox_loss_takes_weights_as_repeats_and_ignores_a_sites_baseline():
     table, random = follow_up(0), np.random.default_rng(0)
     target = Survival.of(table)
     targets = torch.tensor(target.encode(table))
-    outputs, weights = torch.tensor(random.normal(size=(4, len(table), 1))), torch.tensor(random.integers(0, 3, (4, len(table))))
+    outputs, weights = (
+        torch.tensor(random.normal(size=(4, len(table), 1))),
+        torch.tensor(random.integers(0, 3, (4, len(table)))),
+    )
     expected = [
         target.loss(own.repeat_interleave(times, 0), targets.repeat_interleave(times, 0))
         for own, times in zip(outputs, weights, strict=True)
     ]
     for shift in (0, 3, -40, 40):
-        torch.testing.assert_close(target.loss(outputs + shift * targets[:, 2:], targets, weights.double()), torch.stack(expected))
+        torch.testing.assert_close(
+            target.loss(outputs + shift * targets[:, 2:], targets, weights.double()), torch.stack(expected)
+        )
 
 
 def test_an_outcome_that_depends_only_on_the_site_scores_chance():
     random = np.random.default_rng(0)
     site = np.repeat(np.arange(4), 300)
-    table = pd.DataFrame({"id": range(1200), "site": site, "event": 1, "time": random.exponential(4.0**-site)})
+    table = pd.DataFrame(
+        {"id": range(1200), "site": site, "event": 1, "time": random.exponential(4.0**-site)}
+    )
     knows_the_site = table.assign(risk=site + random.normal(0, 0.1, 1200))
     assert stats.kendalltau(knows_the_site["risk"], -table["time"]).statistic > 0.5
     summary = scored({"erm": knows_the_site, "exact": table.assign(risk=site)})["summary"]
@@ -105,26 +120,49 @@ def test_an_outcome_that_depends_only_on_the_site_scores_chance():
 def test_a_site_without_events_has_no_score_and_is_named():
     table = follow_up(0)
     table.loc[table["site"] == "c", "event"] = 0
-    found = scored({"erm": table.assign(risk=-table["risk"]), "right": table.assign(event=table["event"].map({0: "Alive", 1: "1:DECEASED"}))})
-    assert found["summary"]["erm"]["by_site"]["c"]["concordance"] is None and "at c," in found["scoring"]["notes"][0]
-    assert (found["comparisons"][0]["verdict"], list(found["comparisons"][0]["by_site"])) == ("better", ["a", "b"])
+    found = scored(
+        {
+            "erm": table.assign(risk=-table["risk"]),
+            "right": table.assign(event=table["event"].map({0: "Alive", 1: "1:DECEASED"})),
+        }
+    )
+    assert (
+        found["summary"]["erm"]["by_site"]["c"]["concordance"] is None
+        and "at c," in found["scoring"]["notes"][0]
+    )
+    assert (found["comparisons"][0]["verdict"], list(found["comparisons"][0]["by_site"])) == (
+        "better",
+        ["a", "b"],
+    )
 
 
 def test_lower_error_is_better_and_no_signal_is_reported_as_none():
     random = np.random.default_rng(0)
-    table = pd.DataFrame({"id": range(300), "site": np.repeat(list("abc"), [150, 100, 50]), "source_mean": 60})
+    table = pd.DataFrame(
+        {"id": range(300), "site": np.repeat(list("abc"), [150, 100, 50]), "source_mean": 60}
+    )
     table["label"] = random.normal(60, 12, 300)
     arms = {
         "erm": table.assign(predicted=random.normal(60, 1, 300)),
-        "good": table.assign(predicted=table["label"] + random.normal(0, np.where(table["site"] == "b", 9, 4))),
+        "good": table.assign(
+            predicted=table["label"] + random.normal(0, np.where(table["site"] == "b", 9, 4))
+        ),
     }
     found = scored(arms)
-    good, (comparison,), sites = found["summary"]["good"], found["comparisons"], [rows for _, rows in arms["good"].groupby("site")]
+    good, (comparison,), sites = (
+        found["summary"]["good"],
+        found["comparisons"],
+        [rows for _, rows in arms["good"].groupby("site")],
+    )
     assert good["mean"] == pytest.approx(
         {
             "mae": np.mean([mean_absolute_error(rows["label"], rows["predicted"]) for rows in sites]),
-            "mae_of_mean": np.mean([mean_absolute_error(rows["label"], rows["source_mean"]) for rows in sites]),
-            "correlation": np.mean([stats.pearsonr(rows["label"], rows["predicted"]).statistic for rows in sites]),
+            "mae_of_mean": np.mean(
+                [mean_absolute_error(rows["label"], rows["source_mean"]) for rows in sites]
+            ),
+            "correlation": np.mean(
+                [stats.pearsonr(rows["label"], rows["predicted"]).statistic for rows in sites]
+            ),
         }
     )
     assert (comparison["verdict"], comparison["high"] < -1, good["worst_site"]) == ("better", True, "b")
@@ -138,7 +176,10 @@ def test_the_unit_of_the_label_only_scales_the_intervals():
     values = random.normal(size=(3, 61))
 
     def ends(unit):
-        arms = {name: table.assign(label=values[0] * unit, predicted=values[at] * unit) for at, name in ((1, "erm"), (2, "b"))}
+        arms = {
+            name: table.assign(label=values[0] * unit, predicted=values[at] * unit)
+            for at, name in ((1, "erm"), (2, "b"))
+        }
         found = scored(arms)
         return np.array([found["comparisons"][0]["low"], found["summary"]["b"]["high"]["mae"]]) / unit
 

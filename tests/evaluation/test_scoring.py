@@ -118,7 +118,9 @@ def test_the_mean_takes_each_class_over_the_sites_that_have_it():
     assert summary["mean"]["balanced_accuracy"] == pytest.approx(means["erm"])
     assert summary["low"]["balanced_accuracy"] < means["erm"] < summary["high"]["balanced_accuracy"]
     assert found["comparisons"][0]["delta"] == pytest.approx(means["masf"] - means["erm"])
-    assert summary["pooled"]["balanced_accuracy"] == pytest.approx(balanced_accuracy_score(erm["label"], erm["predicted"]))
+    assert summary["pooled"]["balanced_accuracy"] == pytest.approx(
+        balanced_accuracy_score(erm["label"], erm["predicted"])
+    )
     assert summary["by_site"]["south"]["balanced_accuracy"] == 0 and summary["worst_site"] != "south"
 
 
@@ -129,17 +131,24 @@ def test_a_constant_guess_scores_chance_and_shows_no_signal(guess):
     guessed = {"predicted": guess} | {f"p_{name}": float(name == guess) for name in CLASSES}
     predictions.loc[predictions["algo"] == "masf", list(guessed)] = list(guessed.values())
     summary = scored(results, predictions, source)["summary"]
-    assert [summary["masf"]["mean"][key] for key in ("balanced_accuracy", "auc_ovo")] == pytest.approx([1 / 3, 0.5])
+    assert [summary["masf"]["mean"][key] for key in ("balanced_accuracy", "auc_ovo")] == pytest.approx(
+        [1 / 3, 0.5]
+    )
     assert [summary[arm]["signal"]["found"] for arm in ("erm", "masf")] == [True, False]
 
 
 def test_a_verdict_on_auc_leaves_out_sites_of_one_class():
     results, predictions, source = fake_study({"masf": 1.5}, seeds=1, metric="auc")
     found = scored(results, uneven(predictions), source)
-    (comparison,), means = found["comparisons"], [found["summary"][arm]["mean"]["auc_ovo"] for arm in ("masf", "erm")]
+    (comparison,), means = (
+        found["comparisons"],
+        [found["summary"][arm]["mean"]["auc_ovo"] for arm in ("masf", "erm")],
+    )
     assert (comparison["metric"], comparison["verdict"]) == ("auc_ovo", "better")
     assert comparison["delta"] == pytest.approx(means[0] - means[1])
-    assert list(comparison["by_site"]) == ["north", "east", "west"] and "south" in found["scoring"]["notes"][0]
+    assert (
+        list(comparison["by_site"]) == ["north", "east", "west"] and "south" in found["scoring"]["notes"][0]
+    )
     assert not any("failed" in note for note in comparison["notes"])
 
 
@@ -148,11 +157,10 @@ def test_the_interval_for_a_difference_in_auc_is_delongs(seed):
     random = np.random.default_rng(seed)
     label, shared = random.random(300) < 0.3, random.normal(size=300)
     scores = [(shared + random.normal(0, noise, 300) + 1.5 * label).round(1) for noise in (0.3, 1.0)]
-    tables = [
-        pd.DataFrame({"id": range(300), "site": "a", "label": np.where(label, "yes", "no"), "predicted": "no"})
-        .assign(p_yes=1 / (1 + np.exp(-each)), p_no=1 / (1 + np.exp(each)))
-        for each in scores
-    ]  # fmt: skip
+    rows = pd.DataFrame(
+        {"id": range(300), "site": "a", "label": np.where(label, "yes", "no"), "predicted": "no"}
+    )
+    tables = [rows.assign(p_yes=1 / (1 + np.exp(-each)), p_no=1 / (1 + np.exp(each))) for each in scores]
     wins = np.subtract(*((np.sign(each[label, None] - each[~label]) + 1) / 2 for each in scores))
     error = np.sqrt(wins.mean(1).var(ddof=1) / label.sum() + wins.mean(0).var(ddof=1) / (~label).sum())
     found = paired_difference(*tables, Classification(["no", "yes"]), "auc")
@@ -163,7 +171,11 @@ def test_the_interval_for_a_difference_in_auc_is_delongs(seed):
 
 @pytest.mark.parametrize(
     ("column", "value", "message"),
-    [("id", "other", r"differ in 2 ids \(north-0, other\)"), ("label", "papillary", "label differs"), ("patient", "x", "patient differs")],
+    [
+        ("id", "other", r"differ in 2 ids \(north-0, other\)"),
+        ("label", "papillary", "label differs"),
+        ("patient", "x", "patient differs"),
+    ],
 )
 def test_arms_that_scored_different_rows_are_refused(column, value, message):
     results, predictions, source = fake_study(seeds=1)
@@ -179,7 +191,9 @@ def test_the_sites_of_a_fold_share_its_scores_on_the_sources():
     found = scored(results, predictions.assign(fold="north"), source)
     own = source[source["algo"] == "erm"]
     expected = balanced_accuracy_score(own["label"], own["predicted"])
-    assert [run["source_metrics"]["balanced_accuracy"] for run in found["runs"][::2]] == pytest.approx([expected] * 4)
+    assert [run["source_metrics"]["balanced_accuracy"] for run in found["runs"][::2]] == pytest.approx(
+        [expected] * 4
+    )
     summary = found["summary"]["erm"]
     assert summary["gap"] == pytest.approx(expected - summary["mean"]["balanced_accuracy"])
 
@@ -187,7 +201,9 @@ def test_the_sites_of_a_fold_share_its_scores_on_the_sources():
 def test_subgroups_are_scored_on_their_own_rows():
     results, predictions, source = fake_study(seeds=1, by=["Age:60", "sex", "age"])
     number = predictions["id"].str.split("-").str[1].astype(int)
-    predictions = predictions.assign(age=(45 + number).astype(str), sex=np.array(["F", "f", "M", "M", ""])[number % 5])
+    predictions = predictions.assign(
+        age=(45 + number).astype(str), sex=np.array(["F", "f", "M", "M", ""])[number % 5]
+    )
     by_age, by_sex, by_median = scored(results, predictions, source)["subgroups"]
     assert [(group["name"], group["samples"]) for group in by_age["groups"]] == [("< 60", 60), ("≥ 60", 60)]
     assert ([group["name"] for group in by_sex["groups"]], by_sex["missing"]) == (["F", "M"], 24)
@@ -215,7 +231,12 @@ def test_draws_may_score_different_patients():
     arms = dict(list(predictions.groupby("algo")))
     found = paired_difference(arms["masf"], arms["erm"], Classification(list(CLASSES)), pooled=True)
     scores = [
-        np.mean([balanced_accuracy_score(rows["label"], rows["predicted"]) for _, rows in arms[arm].groupby("seed")])
+        np.mean(
+            [
+                balanced_accuracy_score(rows["label"], rows["predicted"])
+                for _, rows in arms[arm].groupby("seed")
+            ]
+        )
         for arm in ("masf", "erm")
     ]
     assert (found.after, found.before, found.delta) == pytest.approx((*scores, scores[0] - scores[1]))

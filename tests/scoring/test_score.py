@@ -46,7 +46,9 @@ def saved(table, path, **options):
 
 
 def test_a_study_and_a_copy_of_its_table_give_the_studys_own_numbers(tmp_path):
-    study = fake_study({"erm+hed": 0.5, "masf+hed": 1}, patients=9, patches=2, seeds=2, failed=[("masf+hed", 0, "east")])
+    study = fake_study(
+        {"erm+hed": 0.5, "masf+hed": 1}, patients=9, patches=2, seeds=2, failed=[("masf+hed", 0, "east")]
+    )
     (tmp_path / "study").mkdir()
     stored = write_study(tmp_path / "study", study, samples=False)
     copy = shutil.copy(tmp_path / "study" / "predictions.csv", tmp_path / "copy.csv")
@@ -71,7 +73,9 @@ def test_studies_of_format_1_keep_their_numbers_and_can_be_compared(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["predictions.csv", "source_predictions.csv"])
-@pytest.mark.parametrize("cut", [lambda text: text[:-4], lambda text: text[: text.rindex("masf")], lambda text: ""])
+@pytest.mark.parametrize(
+    "cut", [lambda text: text[:-4], lambda text: text[: text.rindex("masf")], lambda text: ""]
+)
 def test_a_cut_table_of_format_1_is_never_scored(name, cut, tmp_path):
     study = shutil.copytree(V1, tmp_path / "study")
     (study / name).write_text(cut((study / name).read_text()))
@@ -88,7 +92,19 @@ def test_a_table_that_differs_from_its_checksum_is_never_scored(arms, tmp_path):
 
 def test_the_command_names_arms_by_their_files_and_imports_nothing_heavy(arms, expected, tmp_path):
     paths = [saved(arms["new"][::-1], tmp_path / "new.csv"), saved(arms["erm"], tmp_path / "old.csv")]
-    command = ["-X", "importtime", "-m", "dgpath", "score", *paths, "--baseline", "old", "--out", tmp_path, "--no-report"]
+    command = [
+        "-X",
+        "importtime",
+        "-m",
+        "dgpath",
+        "score",
+        *paths,
+        "--baseline",
+        "old",
+        "--out",
+        tmp_path,
+        "--no-report",
+    ]
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "pandas" in imported and not imported & {"torch", "sklearn", "matplotlib", "scipy.stats"}
@@ -99,7 +115,14 @@ def test_the_command_names_arms_by_their_files_and_imports_nothing_heavy(arms, e
 
 def test_a_spreadsheets_table_gives_the_same_result(arms, expected, tmp_path):
     table = pd.concat(arms, names=["Algo"]).reset_index(0).rename(columns={"site": "Hospital", "id": "ID"})
-    path = saved(table.assign(label=table["label"].str.upper()), tmp_path / "a.csv", sep=";", decimal=",", index=True, index_label="")
+    path = saved(
+        table.assign(label=table["label"].str.upper()),
+        tmp_path / "a.csv",
+        sep=";",
+        decimal=",",
+        index=True,
+        index_label="",
+    )
     path.write_text("\ufeffOur predictions\n\n" + path.read_text(), encoding="utf-8")
     assert numbers(score(path).comparisons) == pytest.approx(numbers(expected["comparisons"]))
 
@@ -109,7 +132,9 @@ def test_rows_that_one_arm_lacks_are_counted_and_named(arms):
     assert "'new' lacks 2 rows that another arm has (north-1, south-1)" in found.warnings[0]
     rest = score({arm: table.drop([1, 13]) for arm, table in arms.items()})
     assert (found.comparisons, found.summary) == (rest.comparisons, rest.summary)
-    assert "'new' lacks all 12 rows of south" in score({"erm": arms["erm"], "new": arms["new"][:12]}).warnings[0]
+    assert (
+        "'new' lacks all 12 rows of south" in score({"erm": arms["erm"], "new": arms["new"][:12]}).warnings[0]
+    )
 
 
 def changed(table, column, value):
@@ -119,7 +144,10 @@ def changed(table, column, value):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda table: changed(table, "id", "north-0"), r"duplicate ids: 'north-0' \(the first in rows 2, 5\)"),
+        (
+            lambda table: changed(table, "id", "north-0"),
+            r"duplicate ids: 'north-0' \(the first in rows 2, 5\)",
+        ),
         (lambda table: changed(table, "label", "papillary"), r"labels differ for 1 id \(north-3\)"),
         (lambda table: changed(table, "label", "sarcoma"), "Row 5 .* 'sarcoma', a class that has no column"),
         (lambda table: changed(table, "patient", "someone"), "patients differ"),
@@ -127,7 +155,10 @@ def changed(table, column, value):
         (lambda table: changed(table, "p_clear", "high"), "Row 5 has p_clear 'high', which is not a number"),
         (lambda table: changed(table, "p_clear", "inf"), "not a number"),
         (lambda table: table.assign(p_clear=table["p_clear"] / 2), "sum to .* not 1"),
-        *((lambda table, name=name: changed(table, name, ""), f"empty '{name}' in row 5") for name in ("id", "site", "label", "p_clear")),
+        *(
+            (lambda table, name=name: changed(table, name, ""), f"empty '{name}' in row 5")
+            for name in ("id", "site", "label", "p_clear")
+        ),
         (lambda table: changed(table, "p_clear", "NaN"), "empty 'p_clear' in row 5"),
         (lambda table: table.assign(seed="best"), "seed 'best'"),
         (lambda table: table.assign(id=table["id"] + "x"), "no id in common"),
@@ -177,18 +208,31 @@ def test_seeds_with_other_numbers_are_paired_in_order():
 
 
 def as_clam(table):
-    numbered = {"Y": table["label"].map(CLASSES.index) * 1.0, "Y_hat": table[SCORES].to_numpy().argmax(1) * 1.0}
-    return pd.DataFrame({"slide_id": table["id"]} | numbered | {f"p_{at}": table[name] for at, name in enumerate(SCORES)})
+    numbered = {
+        "Y": table["label"].map(CLASSES.index) * 1.0,
+        "Y_hat": table[SCORES].to_numpy().argmax(1) * 1.0,
+    }
+    return pd.DataFrame(
+        {"slide_id": table["id"]} | numbered | {f"p_{at}": table[name] for at, name in enumerate(SCORES)}
+    )
 
 
 def as_stamp(table):
-    columns = {"PATIENT": table["patient"], "sub_type": table["label"], "pred": table[SCORES].idxmax(axis=1).str[2:]}
-    return pd.DataFrame(columns | {f"sub_type_{name}": table[f"p_{name}"] for name in CLASSES} | {"loss": 0.5})
+    columns = {
+        "PATIENT": table["patient"],
+        "sub_type": table["label"],
+        "pred": table[SCORES].idxmax(axis=1).str[2:],
+    }
+    return pd.DataFrame(
+        columns | {f"sub_type_{name}": table[f"p_{name}"] for name in CLASSES} | {"loss": 0.5}
+    )
 
 
 def as_slideflow(table, outcome="kind-"):
     scores = {f"{outcome}y_pred{at}": table[name] for at, name in enumerate(SCORES)}
-    return pd.DataFrame({"slide": table["id"]} | scores | {f"{outcome}y_true": table["label"].map(CLASSES.index)})
+    return pd.DataFrame(
+        {"slide": table["id"]} | scores | {f"{outcome}y_true": table["label"].map(CLASSES.index)}
+    )
 
 
 @pytest.fixture
@@ -199,30 +243,43 @@ def manifest(arms, tmp_path):
 
 @pytest.mark.parametrize("layout", [as_clam, as_stamp, as_slideflow, lambda table: as_slideflow(table, "")])
 def test_other_tools_tables_take_their_sites_from_a_manifest(layout, arms, expected, manifest, tmp_path):
-    paths = [saved(layout(table), tmp_path / arm / "preds.csv", index=layout is as_slideflow) for arm, table in arms.items()]
+    paths = [
+        saved(layout(table), tmp_path / arm / "preds.csv", index=layout is as_slideflow)
+        for arm, table in arms.items()
+    ]
     found = score(paths, manifest=manifest, by="age:60")
     assert numbers(found.comparisons) == pytest.approx(numbers(expected["comparisons"]))
-    assert (list(found.summary), found.results["cohort"]["classes"]) == (["erm/preds", "new/preds"], list(CLASSES))
+    assert (list(found.summary), found.results["cohort"]["classes"]) == (
+        ["erm/preds", "new/preds"],
+        list(CLASSES),
+    )
     assert [group["samples"] for group in found.results["subgroups"][0]["groups"]] == [10, 14]
-    with pytest.raises(InputError, match="no site column.*--manifest or --clinical"):
+    with pytest.raises(InputError, match=r"no site column.*--manifest or --clinical"):
         score(paths)
 
 
 def test_slideflows_parquet_is_read(arms, expected, manifest, tmp_path):
     pytest.importorskip("pyarrow")
     as_slideflow(arms["erm"]).to_parquet(path := tmp_path / "erm.parquet.gzip", compression="gzip")
-    assert score(path, manifest=manifest).summary["erm"]["mean"] == pytest.approx(expected["summary"]["erm"]["mean"])
+    assert score(path, manifest=manifest).summary["erm"]["mean"] == pytest.approx(
+        expected["summary"]["erm"]["mean"]
+    )
 
 
 def test_slideflows_tiles_keep_their_slides_together(arms, expected, manifest):
-    tiles = {arm: pd.concat(as_slideflow(table).assign(loc_x=x, loc_y=0) for x in (0, 256)) for arm, table in arms.items()}
+    tiles = {
+        arm: pd.concat(as_slideflow(table).assign(loc_x=x, loc_y=0) for x in (0, 256))
+        for arm, table in arms.items()
+    }
     found = score(tiles, manifest=manifest)
     assert numbers(found.comparisons) == pytest.approx(numbers(expected["comparisons"]))
     assert found.results["cohort"]["labels"] == "patch"
 
 
 def test_a_clinical_table_is_joined_through_the_manifest(arms, expected, tmp_path):
-    slides = saved(arms["erm"][["id", "patient"]].set_axis(["slide_id", "case_id"], axis=1), tmp_path / "slides.csv")
+    slides = saved(
+        arms["erm"][["id", "patient"]].set_axis(["slide_id", "case_id"], axis=1), tmp_path / "slides.csv"
+    )
     clinical = arms["erm"][["patient", "site"]].set_axis(["PATIENT", "Lab"], axis=1)
     tables = {arm: as_clam(table) for arm, table in arms.items()}
     found = score(tables, manifest=slides, clinical=saved(clinical, tmp_path / "all.csv"), site_column="lab")
@@ -232,7 +289,9 @@ def test_a_clinical_table_is_joined_through_the_manifest(arms, expected, tmp_pat
 
 
 def test_one_arm_lends_its_sites_patients_and_class_names_to_another(arms, expected):
-    found = score({"erm": arms["erm"].assign(id="features/" + arms["erm"]["id"] + ".h5"), "new": as_clam(arms["new"])})
+    found = score(
+        {"erm": arms["erm"].assign(id="features/" + arms["erm"]["id"] + ".h5"), "new": as_clam(arms["new"])}
+    )
     assert numbers(found.comparisons) == pytest.approx(numbers(expected["comparisons"]))
 
 
@@ -252,7 +311,11 @@ def test_stamps_patients_without_a_label_are_counted(arms, manifest):
 
 
 def test_one_of_several_outcomes_is_chosen_by_name(arms, expected, manifest):
-    stamp = as_stamp(arms["erm"]).rename(columns={"pred": "pred_sub_type"}).assign(sub="a", pred_sub="a", sub_a=1, sub_b=0)
+    stamp = (
+        as_stamp(arms["erm"])
+        .rename(columns={"pred": "pred_sub_type"})
+        .assign(sub="a", pred_sub="a", sub_a=1, sub_b=0)
+    )
     slideflow = as_slideflow(arms["erm"], "sub_type-").assign(**{"age-y_true": 50, "age-y_pred": 60})
     for table in (stamp, slideflow):
         with pytest.raises(InputError, match="--label-column"):
@@ -265,8 +328,22 @@ def test_one_of_several_outcomes_is_chosen_by_name(arms, expected, manifest):
 @pytest.mark.parametrize(
     ("columns", "metric", "value"),
     [
-        ({"PATIENT": "id", "pred_score": "falling", "months": "rising", "status": "one", "cut_off=0.3": "none"}, "concordance", 1),
-        ({"patient": "id", "time-y_pred": "rising", "event-y_true": "one", "time-y_true": "rising"}, "concordance", 1),
+        (
+            {
+                "PATIENT": "id",
+                "pred_score": "falling",
+                "months": "rising",
+                "status": "one",
+                "cut_off=0.3": "none",
+            },
+            "concordance",
+            1,
+        ),
+        (
+            {"patient": "id", "time-y_pred": "rising", "event-y_true": "one", "time-y_true": "rising"},
+            "concordance",
+            1,
+        ),
         ({"PATIENT": "id", "age": "rising", "pred": "falling", "loss": "one"}, "mae", 13),
         ({"patient": "id", "age-y_pred": "falling", "age-y_true": "rising"}, "mae", 13),
         ({"patient": "id", "y_true0": "rising", "y_pred0": "falling"}, "mae", 13),
@@ -280,11 +357,17 @@ def test_other_tools_outcomes(columns, metric, value, arms, manifest):
 
 
 def test_a_constant_guess_scores_chance_on_the_kidney_cohort():
-    path = Path(os.environ.get("DGPATH_TEST_DATA", Path(__file__).parents[3] / "shared" / "data")) / "tcga-kidney" / "manifest.csv"
+    path = (
+        Path(os.environ.get("DGPATH_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
+        / "tcga-kidney"
+        / "manifest.csv"
+    )
     if not path.exists():
         pytest.skip("The kidney cohort is not on this machine.")
     table = pd.read_csv(path)
     guess = table["label"].mode()[0]
-    summary = score(table.assign(**{f"p_{name}": float(name == guess) for name in table["label"].unique()})).summary["model"]
+    summary = score(
+        table.assign(**{f"p_{name}": float(name == guess) for name in table["label"].unique()})
+    ).summary["model"]
     assert [summary[key]["balanced_accuracy"] for key in ("mean", "pooled")] == pytest.approx([1 / 3] * 2)
     assert not summary["signal"]["found"]
