@@ -8,6 +8,10 @@ class InputError(ValueError):
     """The user's input is wrong. The message names the cause and the fix; the command exits with status 2."""
 
 
+class NewerFormatError(InputError):
+    """A stored file comes from a later release, and must be left as it is."""
+
+
 def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
     """An error for a name that is not among ``known``, with the nearest one that is."""
     choices = sorted(known)

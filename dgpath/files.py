@@ -1,5 +1,6 @@
 """Files that are whole or absent, and names that are safe for them."""
 
+import errno
 import hashlib
 import json
 import os
@@ -12,7 +13,9 @@ from typing import Any
 
 import platformdirs
 
-from dgpath.errors import InputError
+from dgpath.errors import InputError, NewerFormatError
+
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def default_cache() -> Path:
@@ -39,6 +42,10 @@ def atomic_path(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno in FULL_DISK:  # A failed write does not say where.
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -54,6 +61,14 @@ def write_json(path: Path, value: Any) -> None:
         partial.write_text(json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False), encoding="utf-8")
 
 
+def write_checked_json(path: Path, value: Mapping[str, Any]) -> dict[str, Any]:
+    """With a checksum for each key, so that an edit is noticed while keys can still come and go."""
+    plain = json.loads(json.dumps({key: each for key, each in value.items() if key != "checks"}))
+    checked = plain | {"checks": {key: digest(each) for key, each in plain.items()}}
+    write_json(path, checked)
+    return checked
+
+
 def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
     """Read a stored JSON object, refusing one whose ``format`` comes from a later release."""
     try:
@@ -61,10 +76,15 @@ def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
         is_newer = value["format"] > newest_format
     except OSError as error:
         raise InputError(f"Cannot read {path} ({error.strerror}). Check the path.") from error
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged or was not written by dgpath. Check the path.") from error
     if is_newer:
-        raise InputError(f"{path} has format {value['format']}, from a newer dgpath. Upgrade dgpath.")
+        raise NewerFormatError(f"{path} has format {value['format']}, from a newer dgpath. Upgrade dgpath.")
+    checks = value.pop("checks", {})
+    if not isinstance(checks, dict) or any(
+        checks.get(key, digest(each)) != digest(each) for key, each in value.items()
+    ):
+        raise InputError(f"{path} was changed after dgpath wrote it. Copy it again, or run its study again.")
     return value
 
 
@@ -96,6 +116,18 @@ def verify(folder: Path, stored: Mapping[str, str] | None, *names: str, fix: str
             raise InputError(f"{folder / name} is missing. {fix}")
         if file_digest(folder / name) != checksum:
             raise InputError(f"{folder / name} was cut short or changed after dgpath wrote it. {fix}")
+
+
+def seal(path: Path) -> None:
+    """Record a file's checksum beside it, for `is_sealed`."""
+    with atomic_path(path.with_name(f"{path.name}.sum")) as partial:
+        partial.write_text(file_digest(path))
+
+
+def is_sealed(path: Path) -> bool:
+    """Whether the file is there, and as it was when `seal` saw it."""
+    record = path.with_name(f"{path.name}.sum")
+    return path.is_file() and record.is_file() and record.read_bytes() == file_digest(path).encode()
 
 
 def safe_name(text: str) -> str:

@@ -1,34 +1,62 @@
-"""Arms: an algorithm with its options and transforms, under a name."""
+"""Arms: whole recipes under names, each with the ERM that it is compared with."""
 
+import random
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from functools import reduce
+from itertools import product
+from operator import getitem
+from typing import Any, NamedTuple
 
-from dgpath.bench.config import Request, as_tree
+from dgpath.bench.options import POOLED, Selection, listed
+from dgpath.bench.request import Request, as_tree
 from dgpath.errors import InputError, unknown_name
 from dgpath.plugin.base import Configurable, fields_of
 from dgpath.plugin.options import Choice, LogUniform, Uniform
 from dgpath.plugin.registry import registry
 from dgpath.plugin.settings import Settings, Tree
-from dgpath.training.algorithm import StepAlgorithm
+from dgpath.seeding import derive_seed
+from dgpath.training.aggregator import BagPooling, FeaturePooling
+from dgpath.training.algorithm import InputKind, StepAlgorithm
 from dgpath.training.card import Spec
+from dgpath.training.encoder import create_backbone
 from dgpath.training.options import TrainOptions
+from dgpath.training.tuning import FROZEN, FULL, default_rate, parse_tune
 
 BASELINE = "erm"
 _AVERAGING = "swad"
-_LR_SPAN = 5
+_FEATURES_LR, _LR_SPAN = 1e-3, 5
 
 Ranges = dict[tuple[Any, ...], Uniform | Choice]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one model trains. ``augment`` are the transforms that all arms share."""
+    """All that decides how a model trains. ``augment`` are the transforms that all arms share.
+
+    Imported features have no ``backbone``, ``weights`` or ``tune``.
+    """
 
     algorithm: Spec
     transforms: list[Spec]
     augment: list[Spec]
     train: Spec
+    backbone: Spec | None
+    weights: str | None
+    tune: str | None
+    aggregator: Spec
+    select: Selection
+
+    @property
+    def is_pooled(self) -> bool:
+        return issubclass(registry().get("aggregator", self.aggregator["name"]), FeaturePooling)
+
+    @property
+    def inputs(self) -> InputKind:
+        if self.tune not in (None, FROZEN):
+            return "pixels"
+        is_bags = issubclass(registry().get("aggregator", self.aggregator["name"]), BagPooling)
+        return "bags" if is_bags else "features"
 
 
 @dataclass(frozen=True)
@@ -40,32 +68,108 @@ class Arm:
     ranges: Ranges
     baselines: tuple[str, ...] = ()
 
+    def trials(self, count: int, seed: int) -> list[Recipe]:
+        """The recipe as it is, then random draws. Arms with an option in common draw the same values."""
+        trials = [self.recipe]
+        for trial in range(1, count):
+            tree = asdict(self.recipe)
+            for (*owner, key), span in self.ranges.items():
+                options = reduce(getitem, owner, tree)
+                value = span.draw(random.Random(derive_seed(seed, "search", trial, *owner, key)))
+                is_whole = isinstance(span, Uniform) and isinstance(options[key], int)
+                options[key] = round(value) if is_whole else value
+            trials.append(Recipe(**tree))
+        return trials
 
-def resolve_arms(request: Request, default_lr: float, *, on_pixels: bool) -> list[Arm]:
-    """Plain ERM, the arms asked for, and ERM under each set of transforms that they use."""
-    named = request.settings().section("arms")
-    asked = [name.strip() for entry in request.options.algo for name in entry.split(",") if name.strip()]
-    names = [name if name in named else "+".join(_words(name)) for name in asked] or list(named)
+
+class Data(NamedTuple):
+    """What the defaults of a recipe depend on. ``is_split`` says that the table chose who validates."""
+
+    has_pixels: bool
+    labels: str
+    is_split: bool = False
+
+
+class _Parts(NamedTuple):
+    """What an arm has in common with its ERM twin, as the user wrote it."""
+
+    backbone: str | None
+    weights: str | None
+    tune: str | None
+    aggregator: str | None
+
+
+_PARTS = _Parts._fields
+
+
+def arm_names(request: Request) -> list[str]:
+    """The arms asked for, before lists multiply them. Unknown names are refused."""
+    options, named = request.options, request.settings().section("arms")
+    names = [name if name in named else "+".join(_words(name)) for name in listed(options.algo)] or list(
+        named
+    )
     if not names:
         choices = ", ".join(registry().names("algorithm"))
         raise InputError(f"Name the methods to compare with --algo. Choose from: {choices}.")
     if BASELINE in named:
         raise InputError("The arm 'erm' is the plain baseline. Give your arm another name.")
-    arms = {
-        name: _resolve(request, name, named, default_lr, on_pixels)
-        for name in dict.fromkeys([BASELINE, *names])
-    }
-    plain = arms[BASELINE]
-    for name, arm in list(arms.items())[1:]:
-        baselines = [BASELINE]
-        fair = _with_transforms(plain.recipe, arm.recipe)
-        if fair not in (plain.recipe, arm.recipe):
+    for name in names:
+        algorithm, *extras = _words(definition(name, named)[0])
+        if algorithm not in registry().names("algorithm") and named and name not in named:
+            raise unknown_name("algorithm or arm", algorithm, [*registry().names("algorithm"), *named])
+        request.settings().create("algorithm", algorithm)
+        for extra in set(extras) - {_AVERAGING}:
+            request.settings().create("transform", extra)
+    for backbone in listed(options.backbone):
+        registry().get("backbone", backbone.removeprefix("backbone:").partition(":")[0])
+    return list(dict.fromkeys(names))
+
+
+def resolve_arms(request: Request, data: Data) -> list[Arm]:
+    """Plain ERM first; then, for each backbone, tuning and aggregator, the arms asked for and their twins."""
+    options, named = request.options, request.settings().section("arms")
+    tunes = [parse_tune(tune) for tune in listed(options.tune)] or [FROZEN if options.frozen else FULL]
+    on_pixels = [listed(options.backbone), [options.weights], list(dict.fromkeys(tunes))]
+    lists: list[Any] = [
+        *(on_pixels if data.has_pixels else [[None]] * 3),
+        listed(options.aggregator) or [None],
+    ]
+    combinations = [_Parts(*each) for each in product(*lists)]
+    arms: dict[str, Arm] = {}
+
+    def erm_with(parts: _Parts) -> Arm:
+        name = _name(BASELINE, parts, combinations[0])
+        if name not in arms:
+            arm = _resolve(request, data, name, BASELINE, {}, parts)
+            arms[name] = replace(arm, baselines=() if name == BASELINE else (BASELINE,))
+        return arms[name]
+
+    wanted: dict[tuple[str, _Parts], str] = {}
+    for shared, asked in product(combinations, arm_names(request)):
+        erm_with(shared)
+        own = definition(asked, named)[1].get("study", {}) if data.has_pixels or asked in named else {}
+        own = {key: value for key, value in own.items() if data.has_pixels or key == "aggregator"}
+        parts = shared._replace(**own | ({"tune": parse_tune(own["tune"])} if "tune" in own else {}))
+        name = _name(asked, parts, combinations[0]._replace(**{key: getattr(parts, key) for key in own}))
+        if asked != BASELINE and (asked, parts) not in wanted:
+            wanted[asked, parts] = name
+            arms[name] = _resolve(request, data, name, *definition(asked, named), parts)
+    for (_, parts), name in wanted.items():
+        arm, first = arms[name], arms[BASELINE]
+        is_twin = arm.recipe == _resolve(request, data, name, BASELINE, {}, parts).recipe
+        plain = first if is_twin and _name(BASELINE, parts, combinations[0]) not in arms else erm_with(parts)
+        baselines, fair = [plain.name], _with_transforms(plain.recipe, arm.recipe)
+        if options.matched_baselines and fair not in (plain.recipe, arm.recipe):
             twin = next((other for other in arms.values() if other.recipe == fair), None)
             twin = twin or _erm_under(arm, plain, fair, taken=arms)
             arms.setdefault(twin.name, twin)
             baselines.append(twin.name)
         arms[name] = replace(arm, baselines=tuple(baselines))
     return list(arms.values())
+
+
+def _name(base: str, parts: _Parts, first: _Parts) -> str:
+    return "+".join([base, *(str(own) for own, usual in zip(parts, first, strict=True) if own != usual)])
 
 
 def _with_transforms(recipe: Recipe, other: Recipe) -> Recipe:
@@ -77,18 +181,24 @@ def _with_transforms(recipe: Recipe, other: Recipe) -> Recipe:
 
 
 def _erm_under(arm: Arm, plain: Arm, recipe: Recipe, taken: Mapping[str, Arm]) -> Arm:
-    name = "+".join([BASELINE, *(spec["name"] for spec in arm.recipe.transforms)])
+    transforms = "".join(f"+{spec['name']}" for spec in arm.recipe.transforms)
+    name = BASELINE + transforms + plain.name.removeprefix(BASELINE)
     ranges = plain.ranges | {path: span for path, span in arm.ranges.items() if path[0] == "transforms"}
-    return Arm(f"{name} (as {arm.name})" if name in taken else name, recipe, ranges, (BASELINE,))
+    return Arm(f"{name} (as {arm.name})" if name in taken else name, recipe, ranges, (plain.name,))
 
 
-def _resolve(request: Request, name: str, named: Tree, default_lr: float, on_pixels: bool) -> Arm:
-    formula, own = definition(name, named)
+def _resolve(request: Request, data: Data, name: str, formula: str, own: Tree, parts: _Parts) -> Arm:
+    on_pixels = parts.tune not in (None, FROZEN)
+    usual = "mean" if on_pixels or data.labels == "patch" else "pooled"
+    pooling = registry().get("aggregator", (parts.aggregator or usual).removeprefix("aggregator:"))
+    is_pooled = issubclass(pooling, FeaturePooling)
+    request = request.with_defaults(POOLED) if is_pooled else request
     algorithm_name, *extras = _words(formula)
-    if algorithm_name not in registry().names("algorithm") and named and name not in named:
-        raise unknown_name("algorithm or arm", algorithm_name, [*registry().names("algorithm"), *named])
     cls = registry().get("algorithm", algorithm_name)
+    if cls.on_features and (is_pooled or not data.has_pixels):
+        cls = registry().get("algorithm", cls.on_features)
     settings, chosen = request.settings(cls.defaults, own), request.chosen(own)
+    backbone = create_backbone(parts.backbone, settings) if parts.backbone else None
 
     def train_of(source: Settings) -> Tree:
         # The arm's own `train` is the most particular, then its algorithm's, then everyone's.
@@ -96,7 +206,9 @@ def _resolve(request: Request, name: str, named: Tree, default_lr: float, on_pix
         return {**source.section("train"), **by_algorithm, **own.get("train", {})}
 
     train = TrainOptions(**train_of(settings) | ({"swad": True} if _AVERAGING in extras else {}))
-    train.lr = train.lr or default_lr
+    train.lr = train.lr or (
+        default_rate(backbone, str(parts.tune)) if backbone and on_pixels else _FEATURES_LR
+    )
     if _AVERAGING in extras and not issubclass(cls, StepAlgorithm):
         raise InputError(
             f"{cls.name} does not train step by step, so it cannot take +{_AVERAGING}. Remove it."
@@ -109,14 +221,26 @@ def _resolve(request: Request, name: str, named: Tree, default_lr: float, on_pix
     algorithm = settings.build(cls)
 
     ranges = dict(_ranges(("algorithm",), algorithm, chosen.given(cls)))
-    ranges |= _ranges(("train",), train, train_of(chosen))
+    # A linear head's penalty takes the place of weight decay.
+    ranges |= _ranges(("train",), train, train_of(chosen) | ({"weight_decay": 0} if is_pooled else {}))
     if "lr" not in train_of(chosen):
         ranges["train", "lr"] = LogUniform(train.lr / _LR_SPAN, train.lr * _LR_SPAN)
     # On frozen features every draw would need a cache of its own.
     for index, transform in enumerate(transforms if on_pixels else ()):
         ranges |= _ranges(("transforms", index), transform, chosen.given(type(transform)))
-    specs = [[each.spec for each in group] for group in (transforms, augment)]
-    return Arm(name, Recipe(algorithm.spec, specs[0], specs[1], train.options), ranges)
+    recipe = Recipe(
+        algorithm=algorithm.spec,
+        transforms=[each.spec for each in transforms],
+        augment=[each.spec for each in augment],
+        train=train.options,
+        backbone=backbone.spec if backbone else None,
+        weights=parts.weights,
+        tune=parts.tune,
+        aggregator=settings.build(pooling).spec,
+        select=request.options.select
+        or ("patient-folds" if is_pooled and not data.is_split else "source-validation"),
+    )
+    return Arm(name, recipe, ranges)
 
 
 def _words(formula: str) -> list[str]:
@@ -137,14 +261,14 @@ def definition(name: str, named: Tree) -> tuple[str, Tree]:
     loose = [
         key
         for key, value in own.items()
-        if not isinstance(value, Mapping) and key not in ("steps", "batch_size")
+        if not isinstance(value, Mapping) and key not in ("steps", "batch_size", *_PARTS)
     ]
     shared = own.keys() & {"study", "tile", "table", "slurm", "arms"}
     if loose or shared:
         key = (loose or sorted(shared))[0]
         raise InputError(
-            f"The arm '{name}' cannot set '{key}'. An arm has `algo`, and paths such as train.lr "
-            "or masf.beta1."
+            f"The arm '{name}' cannot set '{key}'. An arm has `algo`, `backbone`, `weights`, `tune`, "
+            "`aggregator`, and paths such as train.lr or masf.beta1."
         )
     return formula, as_tree(own)
 

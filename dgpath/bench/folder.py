@@ -6,23 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from dgpath.bench.results import RESULTS_FORMAT, Collected
-from dgpath.errors import InputError
+from dgpath.bench.results import Collected
+from dgpath.errors import InputError, NewerFormatError
+from dgpath.evaluation.studies import RESULTS_FILE, RESULTS_FORMAT
 from dgpath.files import (
     atomic_path,
+    checksums,
     digest,
     make_folder,
     read_versioned_json,
     remove_partials,
     safe_name,
-    write_json,
+    write_checked_json,
 )
 from dgpath.spreadsheet import write_csv
+from dgpath.training.model_files import copy_file
 
-RESULTS_FILE = "results.json"
-_TABLES = ("predictions.csv", "source_predictions.csv", "splits.csv")
+_TABLES = ("predictions.csv", "source_predictions.csv", "splits.csv", "local_labels.csv")
 _PUBLISHED = (*_TABLES, "samples.npz", "report.html", "figures", "tables", "final")
 _SCORING = ("metric", "min_class_count", "fbeta")
+_EXTRAS = ("by", "local_labels", "adapter")
 _MARKER = ".dgpath-study"
 
 
@@ -39,13 +42,12 @@ def claim(out: Path) -> Path:
         (out / _MARKER).touch()
     except OSError as error:
         raise InputError(f"Cannot write to {out} ({error.strerror}). Choose another --out.") from error
-    if (out / RESULTS_FILE).exists():
-        read_versioned_json(out / RESULTS_FILE, RESULTS_FORMAT)
+    _earlier_results(out)
     return out
 
 
-def publish(out: Path, collected: Collected) -> Path | None:
-    """Write the results, holding the folder's lock. Returns where the earlier ones went, if they differed."""
+def publish(out: Path, collected: Collected) -> tuple[dict[str, Any], Path | None]:
+    """Write the results, holding the folder's lock. Returns them, and where any other earlier ones went."""
     remove_partials(out)
     archive = _archive(out, collected.results)
     for name, table in collected.tables.items():
@@ -55,17 +57,28 @@ def publish(out: Path, collected: Collected) -> Path | None:
             np.savez_compressed(file, **collected.samples)  # type: ignore[arg-type]
     for run in collected.results["final"]:
         for source in (out / run["folder"]).glob("[!.]*.*"):
-            with atomic_path(out / "final" / safe_name(run["algo"]) / source.name) as partial:
-                shutil.copyfile(source, partial)
-    write_json(out / RESULTS_FILE, collected.results)
-    return archive
+            copy_file(source, out / "final" / safe_name(run["algo"]) / source.name)
+    names = [*collected.tables, *["samples.npz"] * bool(collected.samples)]
+    return write_checked_json(
+        out / RESULTS_FILE, collected.results | {"files": checksums(out, names)}
+    ), archive
+
+
+def _earlier_results(out: Path) -> dict[str, Any] | None:
+    """None if they are missing or damaged: the runs are all that it takes to make them again."""
+    try:
+        return read_versioned_json(out / RESULTS_FILE, RESULTS_FORMAT)
+    except NewerFormatError:
+        raise
+    except InputError:
+        return None
 
 
 def _archive(out: Path, new: dict[str, Any]) -> Path | None:
-    if not (out / RESULTS_FILE).exists():
+    if (old := _earlier_results(out)) is None:
         return None
-    old = read_versioned_json(out / RESULTS_FILE, RESULTS_FORMAT)
     same_scoring = all(old["config"][key] == new["config"][key] for key in _SCORING)
+    same_scoring &= all(old["config"].get(key) in (None, [], new["config"][key]) for key in _EXTRAS)
     if same_scoring and _folders(old) <= _folders(new):
         # A report must not outlive the results that it shows.
         is_current = _folders(old) == _folders(new) or not (out / "report.html").exists()
@@ -86,7 +99,7 @@ def _archive(out: Path, new: dict[str, Any]) -> Path | None:
         site: f"../../{path}" for site, path in old["pretrained_embeddings"].items()
     }
     old["cohort"]["items"] = f"../../{old['cohort']['items']}"
-    write_json(archive / RESULTS_FILE, old)
+    write_checked_json(archive / RESULTS_FILE, old)
     (out / RESULTS_FILE).unlink()
     return archive
 

@@ -4,78 +4,81 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dgpath.bench.arms import Recipe
-from dgpath.bench.options import Selection
-from dgpath.bench.prepared import Prepared, load_prepared
-from dgpath.data.cohort import ItemKind
+from dgpath.data.cohort import Cohort, ItemKind
+from dgpath.data.indexed import load_indexed
 from dgpath.training.card import Geometry, ModelCard, Spec
 from dgpath.training.runtime import Runtime, fastest_precision
-
-RUN_FORMAT = 1
-RUN_FILE = "run.json"
 
 
 @dataclass(frozen=True)
 class Shared:
     """What all of a study's jobs have in common."""
 
+    out: Path
     cohort_file: Path
     kind: ItemKind
-    backbone: Spec | None
-    weights: Path | None
+    task: str
     device: str
-    precision: str
     threads: int | None
-    progress_folder: Path
 
     @property
-    def cohort(self) -> Prepared:
-        return load_prepared(self.cohort_file, self.kind)
+    def cohort(self) -> Cohort:
+        return load_indexed(self.cohort_file, self.kind, self.task)
 
     @property
-    def runtime(self) -> Runtime:
-        """Settled in the job: a cluster's nodes differ from the machine that submits."""
-        automatic = fastest_precision(self.device)
-        return Runtime(self.device, automatic if self.precision == "auto" else self.precision, self.threads)
+    def progress_folder(self) -> Path:
+        return self.out / ".progress"
+
+    def runtime(self, precision: str) -> Runtime:
+        """``auto`` is left only on a cluster, whose nodes differ from the machine that submits."""
+        return Runtime(
+            self.device, fastest_precision(self.device) if precision == "auto" else precision, self.threads
+        )
 
 
 @dataclass(frozen=True)
 class FeatureJob:
-    """One site's frozen features. View 0 is not augmented. Transforms are fitted without ``holdout``."""
+    """One site's frozen features. View 0 is not augmented. Transforms are fitted on the fold's training rows."""
 
     shared: Shared
     path: Path
     site: str
-    holdout: str | None
+    fold_file: Path
+    backbone: Spec
+    weights: Path | None
+    precision: str
     geometry: Geometry
     transforms: list[Spec]
     view: int
 
 
 @dataclass(frozen=True)
-class RunJob:
-    """One arm, seed and held-out site. A final model has no ``holdout``.
+class Run:
+    """One arm, seed and fold. A final model holds out nothing, and its ``fold`` has no name.
 
-    ``card`` describes the first of the ``trials``. ``features`` are each site's cached views, where frozen.
+    ``card`` describes the first of the ``trials``. ``features`` are each site's cached views under a frozen
+    backbone, and ``pooled`` the same with a row for each slide. ``metric`` is what selection goes by.
     """
 
     shared: Shared
     folder: Path
     arm: str
     seed: int
-    holdout: str | None
+    fold: str
+    fold_file: Path
+    holdouts: list[str]
     card: ModelCard
     trials: list[Recipe]
-    select: Selection
-    shares: tuple[float, float]
+    weights: Path | None
+    metric: str | None
     features: dict[str, list[Path]]
+    pooled: dict[str, list[Path]]
     checkpoint_seconds: float
 
     @property
-    def is_done(self) -> bool:
-        return (self.folder / RUN_FILE).exists()
+    def title(self) -> str:
+        return f"{self.arm}, seed {self.seed}, " + (f"holding out {self.fold}" if self.fold else "all sites")
 
     @property
-    def title(self) -> str:
-        return f"{self.arm}, seed {self.seed}, " + (
-            f"holding out {self.holdout}" if self.holdout else "all sites"
-        )
+    def name(self) -> str:
+        return f"{self.folder.parents[1].name}-{self.folder.name}"

@@ -1,14 +1,16 @@
-"""The options of a study as a whole, and the paper's preset."""
+"""The options of a study as a whole, and the settings that depend on them."""
 
 from pathlib import Path
 from typing import Any, Literal
+
+from pydantic import PositiveInt
 
 from dgpath.errors import InputError
 from dgpath.plugin.base import Configurable
 from dgpath.plugin.options import option
 from dgpath.slides.options import PAPER_TILING
 
-Selection = Literal["source-validation", "leave-one-site-out", "last-step"]
+Selection = Literal["patient-folds", "source-validation", "leave-one-site-out", "last-step"]
 
 
 class StudyOptions(Configurable):
@@ -18,28 +20,45 @@ class StudyOptions(Configurable):
 
     data: str = option("demo", "A manifest, a folder or a dataset's name")
     algo: list[str] = option([], "The arms to compare with ERM")
-    backbone: str = option("resnet18", "The backbone, or timm:NAME")
+    backbone: str | list[str] = option("resnet18", "Backbones: a name, timm:NAME or hf:ORG/REPO")
+    tune: str | list[str] | None = option(None, "full (the default), frozen, last:N or lora:RANK")
     weights: str = option("pretrained", "pretrained, none, or a file")
     preset: Literal["paper"] | None = option(None, "The paper's setting, exactly")
+    defaults: Literal["current", "0.1"] | None = option(
+        None, "Whose defaults apply. Default: the current ones, unless the command resumes a study of 0.1"
+    )
     plugins: list[Path] = option([], "Python files with plugins")
-    holdout: list[str] = option([], "The sites to hold out, one at a time. Default: all")
+    protocol: str | None = option(None, "The plugin that makes the folds. Default: by the next four options")
+    holdout: list[str] = option([], "The sites to hold out, one at a time. Default: all but the small ones")
+    folds: int | None = option(None, "Put whole sites into this many folds", ge=2)
+    test_site: list[str] = option([], "Train one model without these sites, and score each")
+    split_column: str | None = option(None, "The column that says train, validation or test")
+    min_site_size: int = option(20, "Smaller sites train as one domain, and are not held out", ge=0)
     seeds: int = option(3, "Number of seeds", ge=1, le=1000)
     crop: int | None = option(None, "Cut each patch to its centre of this side", ge=1)
     input_size: int | None = option(None, "Then resize it to this side. Default: no resize", ge=1, le=4096)
-    frozen: bool = option(False, "Run the backbone once, and train on its cached features")
-    labels: Literal["slide", "patch"] | None = option(
+    frozen: bool = option(False, "The same as tune=frozen: run the backbone once, and cache its features")
+    labels: Literal["slide", "patch", "patient"] | None = option(
         None, "What is scored. Default: slides, where none mixes labels"
     )
-    aggregator: str = option("mean", "How a slide's patches give its prediction")
+    aggregator: str | list[str] | None = option(
+        None, "How a slide's patches give its prediction. Default: pooled on features, mean on pixels"
+    )
+    matched_baselines: bool = option(True, "Also train ERM under each arm's transforms, as a second baseline")
     search: int = option(0, "Trials of random search for each run; the first has the defaults", ge=0, le=1000)
-    select: Selection = option("source-validation", "How the step and the trial are chosen")
+    select: Selection | None = option(
+        None, "How the step and trial are chosen. Default: patient-folds if pooled, else source-validation"
+    )
     final: bool = option(False, "Also train each arm on all sites")
     validation_share: float = option(0.15, "Share of a source site's patients that validates", ge=0, lt=1)
     test_share: float = option(0.15, "Share of a source site's patients that tests", ge=0, lt=1)
     patches_per_cell: int | None = option(None, "Most patches tiled for one site and class", ge=1)
-    metric: Literal["balanced_accuracy", "accuracy"] = option(
-        "balanced_accuracy", "What the verdict is about"
+    metric: str | None = option(
+        None, "What the verdict is about: balanced_accuracy (the default for classes), accuracy or auc"
     )
+    by: list[str] = option([], "Also score the subgroups of these columns, as COLUMN or COLUMN:CUT")
+    local_labels: list[PositiveInt] = option([], "Rehearse adapting with this many labelled patients")
+    adapter: list[str] = option([], "The adapters to rehearse with. Default: anchored")
     min_class_count: int = option(1, "Score only the classes with this many samples at a site", ge=1)
     fbeta: float = option(1.0, "Beta of the F-beta scores", gt=0)
     precision: Literal["auto", "bf16", "fp32"] = option(
@@ -63,7 +82,25 @@ class StudyOptions(Configurable):
     def check_options(self) -> None:
         if self.validation_share + self.test_share >= 1:
             raise InputError("validation_share and test_share leave no patients to train on. Lower them.")
+        if self.frozen and listed(self.tune) not in ([], ["frozen"]):
+            raise InputError("--frozen and --tune both say what is trained. List frozen in --tune.")
 
+
+def listed(value: str | list[str] | None) -> list[str]:
+    """The distinct entries of a flag that takes A,B."""
+    entries = [value] if isinstance(value, str) else value or []
+    return list(dict.fromkeys(name.strip() for entry in entries for name in entry.split(",") if name.strip()))
+
+
+# Hundreds of slide vectors make a convex problem that a few steps solve, and need a penalty, not depth.
+POOLED: dict[str, Any] = {
+    "train.head": "linear",
+    "train.width": 64,
+    "train.steps": 200,
+    "train.batch_size": 96,
+    "train.lr": 0.01,
+    "train.weight_decay": 0,
+}
 
 PAPER: dict[str, Any] = {
     **PAPER_TILING,
@@ -75,6 +112,9 @@ PAPER: dict[str, Any] = {
     "test_share": 0.10,
     "patches_per_cell": 70_000,
     "aggregator": "mean",
+    "select": "source-validation",
+    "min_site_size": 0,
+    "train.balance": "sites",
     "alexnet.grid": 6,
     "train.steps": 1000,
     "train.batch_size": 432,

@@ -2,41 +2,85 @@
 
 from rich.console import Console
 
-from dgpath.bench.plan import Plan
-from dgpath.bench.setup import Setup
+from dgpath.bench.jobs import Run
+from dgpath.bench.plan import Plan, Study
+from dgpath.bench.run import RUN_FILE, damage_of
+from dgpath.console import warn
 from dgpath.data.batches import balanced_size
 from dgpath.data.wording import counted
+from dgpath.targets import TARGETS
+from dgpath.training.tuning import FULL
 from dgpath.training.weights import PRETRAINED, SCRATCH
 
 
-def describe_setup(console: Console, setup: Setup) -> None:
-    cohort, weights = setup.cohort, setup.options.weights
+def describe_study(console: Console, study: Study) -> None:
+    cohort = study.cohort
     what = "feature files" if cohort.kind == "features" else cohort.kind
+    target = TARGETS[cohort.task].of(cohort.items)
+    aim = f" in {target.width} classes" if target.width > 1 else f", for {cohort.task}"
     console.print(
         f"Data: {cohort.name}{' (synthetic)' * cohort.synthetic}, {len(cohort.items):,} {what} from "
-        f"{len(cohort.sites)} sites in {len(cohort.classes)} classes. Labels are per {setup.labels}.",
+        f"{counted(len(cohort.sites), 'site')}{aim}. Labels are per {study.labels}.",
         soft_wrap=True,
     )
-    if setup.backbone:
-        starts = {SCRATCH: "from scratch, so nothing is downloaded", PRETRAINED: "pretrained"}
-        state = starts.get(weights, f"weights from {weights}")
-        console.print(
-            f"Backbone: {setup.options.backbone}{', frozen' * setup.is_frozen}, {state}.", soft_wrap=True
-        )
+    starts = {SCRATCH: "from scratch, so nothing is downloaded", PRETRAINED: "pretrained"}
+    lines = []
+    for recipe in (arm.recipe for arm in study.arms):
+        if recipe.backbone and recipe.weights:
+            name = ":".join(filter(None, (recipe.backbone["name"], recipe.backbone.get("model"))))
+            start = starts.get(recipe.weights, f"weights from {recipe.weights}")
+            lines.append(f"Backbone: {name}{f', {recipe.tune}' * (recipe.tune != FULL)}, {start}.")
+    for line in dict.fromkeys(lines):
+        console.print(line, soft_wrap=True)
+    for message in study.warnings:
+        warn(console, message)
 
 
-def describe_plan(console: Console, plan: Plan) -> None:
-    options, card = plan.setup.options, plan.runs[-1].card
-    done = sum(run.is_done for run in plan.runs)
-    batch = balanced_size(card.train["batch_size"], len(plan.folds[0].sites), len(plan.folds[0].classes))
+def describe_plan(console: Console, plan: Plan, warnings_shown: int) -> list[Run]:
+    """Returns the runs that are left to train."""
+    for message in plan.study.warnings[warnings_shown:]:
+        warn(console, message)
+    for note in (*_small_sites(plan), *plan.notes):
+        console.print(note, soft_wrap=True)
+    waiting = []
+    for run in plan.runs:
+        if not (run.folder / RUN_FILE).exists():
+            waiting.append(run)
+        elif damage := damage_of(run):
+            warn(console, f"{damage}. Its run is trained again.")
+            waiting.append(run)
+    done, card = len(plan.runs) - len(waiting), plan.runs[len(plan.study.arms) - 1].card
+    batch = balanced_size(card.train["batch_size"], len(card.domains or ()), len(card.classes))
     inputs = f" of {card.geometry.input_size} px" if card.geometry else ""
     inputs += f" at {card.effective_mpp:.3g} µm/px" if card.effective_mpp else ""
-    precision = options.precision if options.executor == "slurm" else plan.shared.runtime.precision
-    arms = ", ".join(arm.name for arm in plan.setup.arms)
+    folds = f" in {counted(len(plan.folds[0]), 'fold')}" * (len(plan.folds[0]) != len(plan.holdouts))
+    is_alike = len({arm.recipe.train["steps"] for arm in plan.study.arms}) == 1
     console.print(
-        f"Runs: {len(plan.runs)}{f' ({done} finished already)' * bool(done)} for {arms}, with "
-        f"{counted(len(plan.holdouts), 'held-out site')} and {counted(options.seeds, 'seed')}. "
-        f"Each takes {counted(card.train['steps'], 'step')} of {batch} samples{inputs}, "
-        f"on {plan.setup.device} in {precision}.",
+        f"Runs: {len(plan.runs)}{f' ({done} finished already)' * bool(done)} for "
+        f"{', '.join(arm.name for arm in plan.study.arms)}, with {counted(len(plan.holdouts), 'held-out site')}"
+        f"{folds} and {counted(len(plan.folds), 'seed')}. {'Each' if is_alike else 'ERM'} takes "
+        f"{counted(card.train['steps'], 'step')} of {batch} samples{inputs}, on {plan.grid.shared.device} in "
+        f"{card.precision}.",
         soft_wrap=True,
     )
+    return waiting
+
+
+def _small_sites(plan: Plan) -> list[str]:
+    study, small = plan.study, plan.small_sites
+    rows = study.cohort.items[study.cohort.items["site"].isin(small)]
+    size = rows["count"].sum() if study.labels == "patch" else rows["slide"].nunique()
+    units = {"patch": "patches"}.get(study.labels, f"{study.labels}s")
+    scored = len(set(small) & set(plan.holdouts))
+    fate = (
+        "are not held out"
+        if not scored
+        else "are scored"
+        if scored == len(small)
+        else f"{scored} of them are scored"
+    )
+    line = (
+        f"Small sites: {len(small)} with under {study.request.options.min_site_size} {units} each "
+        f"({size:,} in all) train as one domain, and {fate} (--min-site-size)."
+    )
+    return [line] if small else []

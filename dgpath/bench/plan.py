@@ -1,200 +1,220 @@
-"""The grid of runs. A run's folder is named by all that decides its result, so none is ever stale."""
+"""A study's plan: its cohort, folds and arms, and the runs that they multiply into."""
 
-from dataclasses import asdict, dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import dgpath
-from dgpath.bench.arms import Arm, Recipe
-from dgpath.bench.folds import Fold, choose_holdouts, make_fold
-from dgpath.bench.jobs import RUN_FORMAT, FeatureJob, RunJob, Shared
-from dgpath.bench.prepared import Prepared
-from dgpath.bench.resources import threads_per_job, worker_count
-from dgpath.bench.search import draw_trials
-from dgpath.bench.setup import Setup, check_sites
-from dgpath.data.feature_files import FeatureFiles
-from dgpath.errors import InputError
-from dgpath.files import digest, safe_name
-from dgpath.plugin.base import from_spec
-from dgpath.plugin.fingerprint import source_key
-from dgpath.training.backbone import measure_width
-from dgpath.training.card import ModelCard, Spec
-from dgpath.training.encoder import build_backbone
-from dgpath.training.transform import Transform, is_fitted
+import numpy as np
 
-FEATURES_FORMAT = 1
+from dgpath.adaptation.adapter import DEFAULT_ADAPTER, Adapter
+from dgpath.bench import version1
+from dgpath.bench.arms import Arm, Data, arm_names, resolve_arms
+from dgpath.bench.checks import check_arm, check_sites, label_level, unused_settings
+from dgpath.bench.grid import Grid, make_geometry
+from dgpath.bench.jobs import Run
+from dgpath.bench.options import listed
+from dgpath.bench.request import Request
+from dgpath.data.cohort import Cohort
+from dgpath.data.folds import Fold, Protocol, Splitter, make_folds, split_columns
+from dgpath.data.indexed import Tiler, by_patient, index_cohort
+from dgpath.data.inspection import inspect_cohort
+from dgpath.data.loading import load_cohort
+from dgpath.data.splits import TRAIN, VALIDATION
+from dgpath.data.wording import some
+from dgpath.errors import InputError
+from dgpath.evaluation.subgroups import parse_by, split_groups
+from dgpath.files import default_cache, make_folder
+from dgpath.plugin.base import fields_of, from_spec
+from dgpath.plugin.registry import registry
+from dgpath.slides.options import TileOptions
+from dgpath.targets import TARGETS
+from dgpath.training.weights import SCRATCH
+
+# Each flag that chooses folds, with its protocol and the option of any protocol that it sets.
+_FOLD_FLAGS = {
+    "holdout": ("each-site", "holdout"),
+    "folds": ("site-folds", "count"),
+    "test_site": ("test-sites", "test_site"),
+    "split_column": ("split-column", "split_column"),
+}
+
+
+@dataclass(frozen=True)
+class Study:
+    """A request with its cohort, checked as far as can be before any slide is tiled."""
+
+    request: Request
+    cohort: Cohort
+    labels: str
+    arms: list[Arm]
+    protocol: Protocol
+    adapters: list[Adapter]
+    cache: Path
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
 class Plan:
-    setup: Setup
-    cohort: Prepared
-    out: Path
-    shared: Shared
-    folds: list[Fold]
-    runs: list[RunJob]
-    feature_jobs: dict[Path, FeatureJob]
-    warnings: list[str]
+    """``study`` has its cohort indexed. ``folds`` are each seed's, and ``notes`` are for the terminal."""
+
+    study: Study
+    folds: dict[int, list[Fold]]
+    small_sites: list[str]
+    grid: Grid
+    runs: list[Run]
+    notes: list[str]
 
     @property
     def holdouts(self) -> list[str]:
-        return sorted({fold.holdout for fold in self.folds if fold.holdout})
-
-    def missing_features(self) -> list[FeatureJob]:
-        """What the unfinished runs need and the cache lacks."""
-        paths = {
-            path for run in self.runs if not run.is_done for views in run.features.values() for path in views
-        }
-        return [self.feature_jobs[path] for path in sorted(paths) if not path.exists()]
+        return sorted({site for run in self.runs for site in run.holdouts})
 
 
-def make_plan(setup: Setup, cohort: Prepared, out: Path) -> Plan:
-    options = setup.options
-    holdouts = choose_holdouts(sorted(cohort.items["site"].unique()), options.holdout)
-    wanted: list[tuple[str | None, int]] = [
-        (site, seed) for seed in range(options.seeds) for site in holdouts
-    ]
-    wanted += [(None, 0)] * options.final
-    folds = [
-        make_fold(cohort, site, seed, options, setup.backbone, setup.tiling.size) for site, seed in wanted
-    ]
-    warnings = list(dict.fromkeys(warning for fold in folds for warning in _check(fold, setup)))
-    shared = Shared(
-        out / "cohorts" / f"{cohort.key}.csv",
-        cohort.kind,
-        setup.backbone.spec if setup.backbone else None,
-        setup.weights,
-        setup.device,
-        options.precision,
-        threads_per_job(setup, worker_count(setup, len(folds) * len(setup.arms))),
-        out / ".progress",
+def load_study(request: Request, data: Any = None) -> Study:
+    """``data`` is a cohort or a DataFrame, where the Python call was given one."""
+    if request.options.defaults == "0.1":
+        request = request.with_defaults(version1.defaults())
+    arm_names(request)  # Wrong names are refused before the cohort, which can be slow to load.
+    cache = make_folder(request.options.cache or default_cache())
+    cohort = load_cohort(
+        request.options.data if data is None else data, settings=request.settings(), cache=cache
     )
-    grid = _Grid(setup, cohort, shared, out)
+    request = request.for_dataset(cohort.settings)
+    options, settings, labels = request.options, request.settings(), label_level(cohort, request.options)
+    protocol, tiling = _choose_protocol(request), settings.build(TileOptions)
+    if len(cohort.sites) < 2 and protocol.name != "split-column":
+        raise InputError(
+            f"The data has one site ({cohort.sites[0]}), so none can be held out. Add sites, or name the "
+            "column that holds the hospital with --site-column."
+        )
+    _named_sites(protocol, cohort)
+    TARGETS[cohort.task].metric_key(options.metric)
+    for text in options.by:
+        column, cuts = parse_by(text, cohort.column_names)
+        split_groups(cohort.column(column), cuts, text)
+    names = listed(options.adapter) or [DEFAULT_ADAPTER]
+    adapters = [settings.create("adapter", name) for name in names if options.local_labels]
+    for adapter in adapters:
+        adapter.require(TARGETS[cohort.task].of(cohort.items))
+
+    arms, warnings = resolve_arms(request, Data(cohort.kind != "features", labels)), []
+    for arm in arms:
+        check_arm(arm, cohort, labels, options)
+        if protocol.name == "each-site":
+            check_sites(arm, len(cohort.sites) - 1, "With one site held out")
+        backbone = arm.recipe.backbone and from_spec("backbone", arm.recipe.backbone)
+        if backbone and cohort.kind == "slides":
+            make_geometry(tiling.size, options, backbone)
+        warnings += backbone.warnings_for(cohort) if backbone and arm.recipe.weights != SCRATCH else []
+    others = [protocol, *adapters, *[tiling] * (cohort.kind == "slides")]
+    warnings += unused_settings(request, cohort, arms, others)
+    if options.adapter and not options.local_labels:
+        warnings.append("--adapter has no effect without --local-labels.")
+    warnings += [
+        f"The table's column {name} says who trains, but this study makes its own folds. To use it, pass "
+        f"--split-column {name}."
+        for name in split_columns(cohort)
+        if protocol.name in ("each-site", "site-folds", "test-sites")
+    ]
+    warnings += inspect_cohort(cohort).warnings
+    return Study(request, cohort, labels, arms, protocol, adapters, cache, list(dict.fromkeys(warnings)))
+
+
+def make_plan(study: Study, tiler: Tiler, out: Path, inputs: Path | None = None) -> Plan:
+    """``inputs`` is where the cohort and folds go for the jobs to read, if not into ``out``."""
+    request, options, notes = study.request, study.request.options, []
+    tiling = request.settings().build(TileOptions)
+    cohort = index_cohort(
+        study.cohort, tiling, tiler, per_cell=options.patches_per_cell, strict=options.strict
+    )
+    warnings = [*cohort.warnings, *_blank_sites(study, cohort)]
+    if options.defaults is None and version1.was_begun_with(cohort, out):
+        request = request.with_defaults(version1.defaults())
+        options = request.options
+        notes.append(
+            "This study was begun by dgpath 0.1, and goes on with that release's defaults. For the current "
+            "ones, choose another --out or pass --set study.defaults=current."
+        )
+    cohort = by_patient(cohort) if study.labels == "patient" else cohort
+    items = cohort.items
+    sizes = items["count"] if study.labels == "patch" else ~items["slide"].duplicated()
+    shares = options.validation_share, options.test_share
+    splitter = Splitter(cohort, sizes.to_numpy(int), options.min_site_size, shares)
+    folds = {seed: make_folds(study.protocol, splitter, seed) for seed in range(options.seeds)}
+    seeded = [(seed, fold) for seed, own in folds.items() for fold in own]
+    seeded += [(0, splitter.hold_out([], 0))] if options.final else []
+    is_split = any(fold.is_given for _, fold in seeded)
+    arms = resolve_arms(request, Data(cohort.kind != "features", study.labels, is_split))
+    study = replace(study, request=request, cohort=cohort, arms=arms)
+    warnings += [*dict.fromkeys(splitter.warnings), *_check_folds(study, [fold for _, fold in seeded])]
+    study = replace(study, warnings=[*study.warnings, *warnings])
+
+    grid = Grid(request, cohort, study.labels, arms, out, study.cache, len(seeded) * len(arms), inputs)
     # ERM is the quickest, so it goes last in each fold and no worker is left with a long run at the end.
-    runs = [grid.run(arm, fold) for fold in folds for arm in reversed(setup.arms)]
-    return Plan(setup, cohort, out, shared, folds, runs, grid.feature_jobs, warnings)
+    runs = [grid.run(arm, fold, seed) for seed, fold in seeded for arm in reversed(arms)]
+    return Plan(study, folds, splitter.small_sites, grid, runs, [*notes, *grid.notes])
 
 
-def _check(fold: Fold, setup: Setup) -> list[str]:
-    options = setup.options
-    if len(fold.classes) < 2:
-        raise InputError(
-            f"{fold.title}, the source sites have fewer than two classes. Check the labels and patient ids, "
-            "or hold out other sites with --holdout."
-        )
-    for arm in setup.arms:
-        check_sites(arm, len(fold.sites), options, fold.title)
-    if fold.has_validation or options.select == "leave-one-site-out":
-        return []
-    if options.search > 1:
-        raise InputError(
-            f"{fold.title}, there are too few patients to validate on, so --search cannot choose. Use "
-            "--select leave-one-site-out."
-        )
-    if options.select == "last-step":
-        return []
-    return [f"{fold.title}, there are too few patients to validate on, so runs keep their last step."]
+def _choose_protocol(request: Request) -> Protocol:
+    options, chosen = request.options, request.chosen().section("study")
+    flags = [flag for flag in _FOLD_FLAGS if getattr(options, flag)]
+    # The user's choice of folds takes the place of a dataset's.
+    flags = [flag for flag in flags if flag in chosen] if chosen.keys() & {*flags, "protocol"} else flags
+    name = options.protocol or _FOLD_FLAGS[flags[0] if flags else "holdout"][0]
+    cls = registry().get("protocol", name.removeprefix("protocol:"))
+    given = {_FOLD_FLAGS[flag][1]: getattr(options, flag) for flag in flags}
+    for flag in flags:
+        if _FOLD_FLAGS[flag][1] not in fields_of(cls):
+            other = f"--protocol {name}" if options.protocol else f"--{flags[0].replace('_', '-')}"
+            raise InputError(
+                f"{other} and --{flag.replace('_', '-')} both choose the folds. Give one of them."
+            )
+    if "min_site_size" in chosen and "small_sites" in fields_of(cls):
+        given["small_sites"] = request.settings().given(cls).get("small_sites", False)
+    return request.settings().build(cls, given)
 
 
-class _Grid:
-    def __init__(self, setup: Setup, cohort: Prepared, shared: Shared, out: Path) -> None:
-        self._setup, self._cohort, self._shared, self._out = setup, cohort, shared, out
-        self.feature_jobs: dict[Path, FeatureJob] = {}
-        self._source_keys: dict[tuple[str, str], str] = {}
-        self._feature_width = cache(self._measure_width)
-        self._backbone_key = [
-            self._code("backbone", shared.backbone) if shared.backbone else None,
-            setup.weights and setup.weights.stem,
-            shared.device,
-            shared.precision,
-            dgpath.__version__,
-        ]
+def _named_sites(protocol: Protocol, cohort: Cohort) -> list[str]:
+    names = [*getattr(protocol, "holdout", ()), *getattr(protocol, "test_site", ())]
+    return Splitter(cohort).named(names) if names else []
 
-    def run(self, arm: Arm, fold: Fold) -> RunJob:
-        setup, options, recipe = self._setup, self._setup.options, arm.recipe
-        width = self._feature_width(fold.geometry.input_size if fold.geometry else None)
-        card = ModelCard(
-            classes=fold.classes,
-            sites=fold.sites,
-            labels=setup.labels,
-            algorithm=recipe.algorithm,
-            aggregator=setup.aggregator.spec,
-            transforms=recipe.augment + recipe.transforms,
-            train=recipe.train,
-            seed=fold.seed,
-            precision=options.precision,
-            backbone=self._shared.backbone,
-            geometry=fold.geometry,
-            feature_width=None if setup.inputs == "pixels" else width,
-            mpp=fold.mpp,
-            tiling=setup.tiling.options if self._cohort.kind == "slides" else None,
-            synthetic=setup.cohort.synthetic,
-        )
-        trials = draw_trials(arm, options.search, fold.seed)
-        code = [
-            self._code("algorithm", recipe.algorithm),
-            self._code("aggregator", card.aggregator),
-            [self._code("transform", spec) for spec in card.transforms],
-        ]
-        settings = [
-            fold.holdout,
-            fold.shares,
-            options.select,
-            asdict(card),
-            [asdict(trial) for trial in trials],
-        ]
-        key = digest([RUN_FORMAT, self._cohort.key, self._backbone_key, code, settings])
-        place = safe_name(fold.holdout) if fold.holdout else "all-sites"
-        return RunJob(
-            self._shared,
-            self._out / "runs" / safe_name(arm.name) / place / f"seed{fold.seed}-{key}",
-            arm.name,
-            fold.seed,
-            fold.holdout,
-            card,
-            trials,
-            options.select,
-            fold.shares,
-            self._features(recipe, fold) if setup.is_frozen else {},
-            options.checkpoint_seconds,
-        )
 
-    def _measure_width(self, input_size: int | None) -> int:
-        """Building the backbone here also refuses weights that do not fit, before any training."""
-        if self._setup.backbone is None or input_size is None:
-            return FeatureFiles(self._cohort.items["path"].to_numpy(object)[:1]).width
-        return measure_width(
-            build_backbone(self._setup.backbone, input_size, self._setup.weights), input_size
-        )
+def _blank_sites(study: Study, indexed: Cohort) -> list[str]:
+    blank = sorted(set(study.cohort.sites) - set(indexed.sites))
+    cause = f"No slide of {some(blank)} gave any {'features' if indexed.kind == 'features' else 'patches'}"
+    if blank and (len(indexed.sites) < 2 or set(blank) & set(_named_sites(study.protocol, study.cohort))):
+        raise InputError(f"{cause}, so the study cannot use it. Check those slides, or use other sites.")
+    return [f"{cause}, so the study goes on without it."] if blank else []
 
-    def _code(self, kind: str, spec: Spec) -> Any:
-        name = kind, digest(spec)
-        if name not in self._source_keys:
-            self._source_keys[name] = source_key(from_spec(kind, spec))
-        return [spec, self._source_keys[name]]
 
-    def _features(self, recipe: Recipe, fold: Fold) -> dict[str, list[Path]]:
-        transforms: list[Transform] = [from_spec("transform", spec) for spec in recipe.transforms]
-        at_test = [transform for transform in transforms if transform.at_test]
-        augmented = recipe.train["views"] * any(transform.is_random for transform in transforms)
-        return {
-            site: [
-                self._feature_file(site, fold, transforms if view else at_test, view)
-                for view in range(1 + augmented * (site in fold.sites))
-            ]
-            for site in self._cohort.site_keys
-        }
-
-    def _feature_file(self, site: str, fold: Fold, transforms: list[Transform], view: int) -> Path:
-        assert fold.geometry is not None
-        specs = [transform.spec for transform in transforms]
-        fitted_on = [self._cohort.key, fold.holdout] if any(map(is_fitted, transforms)) else None
-        code = [self._code("transform", spec) for spec in specs]
-        data = [site, self._cohort.site_keys[site], asdict(fold.geometry)]
-        key = digest([data, self._backbone_key, code, fitted_on, view])
-        path = self._setup.cache / "features" / f"v{FEATURES_FORMAT}" / f"{key}.npy"
-        self.feature_jobs.setdefault(
-            path, FeatureJob(self._shared, path, site, fold.holdout, fold.geometry, specs, view)
-        )
-        return path
+def _check_folds(study: Study, folds: list[Fold]) -> list[str]:
+    items, options, unvalidated = study.cohort.items, study.request.options, []
+    target = TARGETS[study.cohort.task].of(items)
+    rules = {arm.recipe.select for arm in study.arms}
+    slides = items["slide"].factorize()[0]
+    for fold in folds:
+        title = f"With {fold.name} held out" if fold.name else "With all sites"
+        if shortfall := target.shortfall(items[fold.is_source]):
+            raise InputError(
+                f"{title}, the source sites {shortfall}. Check the labels and patient ids, or hold out "
+                "other sites with --holdout."
+            )
+        is_cut = (np.diff(slides) == 0) & (np.diff(fold.sides.codes) != 0)
+        if study.labels != "patch" and is_cut.any():
+            raise InputError(
+                f"{title}, {items['slide'].iloc[is_cut.argmax()]} is on two sides of the split, but is "
+                "scored as one. Keep its rows together, or pass --labels patch."
+            )
+        for arm in study.arms:
+            check_sites(arm, len(set(fold.domains[fold.sides == TRAIN])), title)
+        if not (fold.sides == VALIDATION).any():
+            if options.search > 1 and rules & {"source-validation", "last-step"}:
+                raise InputError(
+                    f"{title}, there are too few patients to validate on, so --search cannot choose. Use "
+                    "--select leave-one-site-out."
+                )
+            unvalidated += [fold.name or "no site"] * ("source-validation" in rules)
+    held_out = some(list(dict.fromkeys(unvalidated)))
+    warning = (
+        f"With {held_out} held out, there are too few patients to validate on, so runs keep their last step."
+    )
+    return [warning] if unvalidated else []

@@ -11,18 +11,23 @@ import psutil
 import torch
 
 import dgpath
+from dgpath.adaptation.rehearsal import summarise_rehearsals
 from dgpath.bench.arms import BASELINE
-from dgpath.bench.jobs import RUN_FILE, RUN_FORMAT, RunJob
+from dgpath.bench.jobs import Run
+from dgpath.bench.outputs import ROW_COLUMNS
 from dgpath.bench.plan import Plan
-from dgpath.bench.run import PRETRAINED_EMBEDDINGS
-from dgpath.bench.sites import OpenSites, by_slide
-from dgpath.evaluation.rows import ROW_COLUMNS
+from dgpath.bench.run import PRETRAINED_EMBEDDINGS, RUN_FILE, RUN_FORMAT
+from dgpath.data.folds import Fold
+from dgpath.data.readers import OpenRows, by_slide
+from dgpath.data.splits import groups_of
 from dgpath.evaluation.scoring import score_study
+from dgpath.evaluation.studies import RESULTS_FORMAT
+from dgpath.evaluation.subgroups import parse_by
 from dgpath.executors.local import available_cores
 from dgpath.files import read_versioned_json
 from dgpath.spreadsheet import read_csv
+from dgpath.targets import TARGETS, Target
 
-RESULTS_FORMAT = 1
 _PACKAGES = ("torch", "torchvision", "timm", "numpy", "scikit-learn")
 _SAMPLES_PER_CELL = 4
 
@@ -34,13 +39,19 @@ class Collected:
     samples: dict[str, np.ndarray] | None
 
 
-def collect(plan: Plan, failures: list[dict[str, Any]], warnings: list[str], command: str) -> Collected:
-    setup, order = plan.setup, [arm.name for arm in plan.setup.arms]
-    done = sorted((run for run in plan.runs if run.is_done), key=lambda run: (order.index(run.arm), run.seed))
-    scored, final = [run for run in done if run.holdout], [run for run in done if not run.holdout]
-    classes = sorted(plan.cohort.items["label"].unique(), key=lambda name: (name.casefold(), name))
-    predictions = _gather(scored, "predictions.csv", classes).drop(columns="site")
-    source_predictions = _gather(scored, "source_predictions.csv", classes)
+def collect(
+    plan: Plan,
+    finished: list[Run],
+    failures: list[dict[str, Any]],
+    adapted: pd.DataFrame | None,
+    command: str,
+) -> Collected:
+    study, out = plan.study, plan.grid.shared.out
+    order, target = [arm.name for arm in study.arms], TARGETS[study.cohort.task].of(study.cohort.items)
+    finished = sorted(finished, key=lambda run: (order.index(run.arm), run.seed))
+    scored = [run for run in finished if run.holdouts]
+    held_out, sources = (_gather(scored, f"{name}predictions.csv", target) for name in ("", "source_"))
+    predictions = _with_subgroups(plan, held_out.assign(holdout=held_out["site"]).drop(columns="site"))
     results = {
         "format": RESULTS_FORMAT,
         "command": command,
@@ -48,41 +59,53 @@ def collect(plan: Plan, failures: list[dict[str, Any]], warnings: list[str], com
         "versions": {"dgpath": dgpath.__version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in _PACKAGES},
         "hardware": _hardware(plan),
-        "cohort": _cohort(plan, classes, warnings),
+        "cohort": _cohort(plan, target),
         "holdouts": plan.holdouts,
-        "arms": [
-            {"name": arm.name, **vars(arm.recipe), "baselines": list(arm.baselines)} for arm in setup.arms
+        "folds": [
+            {"name": name, "holdouts": sites}
+            for name, sites in {run.fold: run.holdouts for run in plan.runs}.items()
+            if name
         ],
-        "runs": [_record(plan, run) for run in scored],
-        "final": [_record(plan, run) for run in final],
+        "arms": [
+            {"name": arm.name, **vars(arm.recipe), "baselines": list(arm.baselines)} for arm in study.arms
+        ],
+        "runs": [
+            record | {"holdout": site} for run in scored for record in [_record(run)] for site in run.holdouts
+        ],
+        "final": [_record(run) | {"holdout": None} for run in finished if not run.holdouts],
         "failures": failures,
         "pretrained_embeddings": {
-            run.holdout: (run.folder / PRETRAINED_EMBEDDINGS).relative_to(plan.out).as_posix()
+            run.fold: (run.folder / PRETRAINED_EMBEDDINGS).relative_to(out).as_posix()
             for run in scored
             if run.arm == BASELINE and run.seed == 0
         },
     }
-    splits = [fold.splits.assign(seed=fold.seed, holdout=fold.holdout) for fold in plan.folds if fold.holdout]
+    splits = [_splits(plan, fold).assign(seed=seed) for seed, folds in plan.folds.items() for fold in folds]
     tables = {
         "predictions.csv": predictions,
-        "source_predictions.csv": source_predictions,
-        "splits.csv": pd.concat(splits)[["seed", "holdout", "site", "group", "split"]],
+        "source_predictions.csv": sources,
+        "splits.csv": pd.concat(splits)[["seed", "holdout", "site", "group", "split", "fold", "domain"]],
     }
-    return Collected(score_study(results, predictions, source_predictions), tables, _sample_patches(plan))
+    results = score_study(results, predictions, sources)
+    if adapted is not None:
+        metric = study.request.options.metric
+        results["local_labels"] = summarise_rehearsals(adapted, metric, target) if len(adapted) else []
+        tables["local_labels.csv"] = adapted
+    return Collected(results, tables, _sample_patches(plan, target))
 
 
-def _record(plan: Plan, run: RunJob) -> dict[str, Any]:
+def _record(run: Run) -> dict[str, Any]:
     record = read_versioned_json(run.folder / RUN_FILE, RUN_FORMAT)
     del record["format"]
-    return record | {"folder": run.folder.relative_to(plan.out).as_posix()}
+    return record | {"fold": run.fold or None, "folder": run.folder.relative_to(run.shared.out).as_posix()}
 
 
-def _gather(runs: list[RunJob], name: str, classes: list[str]) -> pd.DataFrame:
+def _gather(runs: list[Run], name: str, target: Target) -> pd.DataFrame:
     """A class that a fold's model has no output for has probability 0."""
-    text = [*ROW_COLUMNS, "predicted"]
-    columns = ["algo", "seed", "holdout", *text, *(f"p_{name}" for name in classes)]
+    own = [*ROW_COLUMNS, *target.columns, "site", *target.prediction_columns(np.empty((0, target.width)))]
+    columns, text = ["algo", "seed", "holdout", *own, "fold"], set(own) - set(target.number_columns)
     tables = [
-        table.assign(algo=run.arm, seed=run.seed, holdout=run.holdout).reindex(
+        table.assign(algo=run.arm, seed=run.seed, holdout=run.fold, fold=run.fold).reindex(
             columns=columns, fill_value=0.0
         )
         for run in runs
@@ -91,42 +114,71 @@ def _gather(runs: list[RunJob], name: str, classes: list[str]) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=columns)
 
 
+def _with_subgroups(plan: Plan, predictions: pd.DataFrame) -> pd.DataFrame:
+    cohort = plan.study.cohort
+    key = "id" if plan.study.labels == "patch" and cohort.kind == "patches" else "slide"
+    for text in plan.study.request.options.by:
+        column = parse_by(text, cohort.column_names)[0]
+        if column not in (*predictions, "site"):
+            values = cohort.column(column).groupby(cohort.items[key]).first()
+            predictions[column] = predictions[key].map(values)
+    return predictions
+
+
+def _splits(plan: Plan, fold: Fold) -> pd.DataFrame:
+    items = plan.study.cohort.items
+    table = items[["site"]].assign(
+        group=groups_of(items), split=np.asarray(fold.sides), domain=np.asarray(fold.domains)
+    )
+    table.loc[fold.is_source & (table["group"] == ""), "split"] = "by patch"
+    return table.drop_duplicates().assign(holdout=fold.name, fold=fold.name)
+
+
 def _config(plan: Plan) -> dict[str, Any]:
-    setup, options = plan.setup, plan.setup.options.options
-    return options | {
-        "backbone": plan.shared.backbone or {"name": "imported features"},
-        "weights": options["weights"] if setup.backbone else None,
-        "frozen": setup.is_frozen,
-        "selection": options["select"],
-        "labels": setup.labels,
-        "aggregator": setup.aggregator.spec,
-        "train": setup.arms[0].recipe.train,
+    study, recipe = plan.study, plan.study.arms[0].recipe
+    return study.request.options.options | {
+        "task": study.cohort.task,
+        "backbone": recipe.backbone or {"name": "imported features"},
+        "weights": recipe.weights,
+        "tune": recipe.tune,
+        "frozen": recipe.tune == "frozen",
+        "select": recipe.select,
+        "selection": recipe.select,
+        "labels": study.labels,
+        "protocol": study.protocol.spec,
+        "aggregator": recipe.aggregator,
+        "train": recipe.train,
         "tile": plan.runs[0].card.tiling,
+        "table": study.request.settings().section("table"),
     }
 
 
-def _cohort(plan: Plan, classes: list[str], warnings: list[str]) -> dict[str, Any]:
-    cohort, items = plan.setup.cohort, plan.cohort.items
-    scored = by_slide(items).assign(count=1) if plan.setup.labels == "slide" else items
-    counts = scored.groupby(["site", "label"])["count"].sum()
-    sites = sorted(items["site"].unique())
+def _cohort(plan: Plan, target: Target) -> dict[str, Any]:
+    study, cohort, items = plan.study, plan.study.cohort, plan.study.cohort.items
+    scored = items if study.labels == "patch" else by_slide(items, cohort.task).assign(count=1)
+    counts = scored.groupby(["site", np.array(target.stratum_names)[target.strata(scored)]])["count"].sum()
+    groups = groups_of(items)
     return {
         "name": cohort.name,
         "kind": cohort.kind,
         "synthetic": cohort.synthetic,
-        "labels": plan.setup.labels,
-        "sites": sites,
-        "classes": classes,
-        "counts": {site: {label: int(count) for label, count in counts[site].items()} for site in sites},
-        "mpp": plan.runs[0].card.effective_mpp,
-        "items": plan.shared.cohort_file.relative_to(plan.out).as_posix(),
-        "warnings": warnings,
+        "labels": study.labels,
+        "sites": cohort.sites,
+        "small_sites": plan.small_sites,
+        "classes": target.stratum_names,
+        "counts": {
+            site: {label: int(count) for label, count in counts[site].items()} for site in cohort.sites
+        },
+        "patients": groups.mask(groups == "").groupby(items["site"]).nunique().to_dict(),
+        "mpp": plan.runs[len(study.arms) - 1].card.effective_mpp,
+        "items": plan.grid.shared.cohort_file.relative_to(plan.grid.shared.out).as_posix(),
+        "warnings": study.warnings,
     }
 
 
 def _hardware(plan: Plan) -> dict[str, Any]:
     """Of the machine that ran the command. Each run records its own device, precision and threads."""
-    has_gpu = plan.setup.device == "cuda" and torch.cuda.is_available()
+    has_gpu = plan.grid.shared.device == "cuda" and torch.cuda.is_available()
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": torch.backends.cpu.get_cpu_capability(),
@@ -136,15 +188,17 @@ def _hardware(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _sample_patches(plan: Plan) -> dict[str, np.ndarray] | None:
-    geometry = plan.folds[0].geometry
+def _sample_patches(plan: Plan, target: Target) -> dict[str, np.ndarray] | None:
+    cohort, geometry = plan.study.cohort, plan.runs[0].card.geometry
     if geometry is None:
         return None
-    sites = OpenSites.of(plan.cohort, plan.cohort.items, geometry.patch_size)
-    cells = sites.items.groupby(["site", "label"])
-    rows = pd.concat(sites.even_sample(cell, _SAMPLES_PER_CELL, "report") for _, cell in cells)
+    opened = OpenRows.from_files(cohort, cohort.items, geometry.patch_size).with_strata(target)
+    cells = opened.rows.groupby(["site", "stratum"]).ngroup()
+    rows = pd.concat(
+        opened.take(cells == at).even_sample(_SAMPLES_PER_CELL, "report") for at in range(cells.max() + 1)
+    )
     try:
-        pixels = sites.views[0].read(rows["start"].to_numpy())
+        pixels = opened.views[0].read(rows["start"].to_numpy())
     except dgpath.InputError:
         return None  # An unreadable patch has failed its runs already; the others keep their results.
-    return {"pixels": pixels, "site": rows["site"].to_numpy(str), "label": rows["label"].to_numpy(str)}
+    return {"pixels": pixels, "site": rows["site"].to_numpy(str), "label": rows["stratum"].to_numpy(str)}

@@ -1,9 +1,7 @@
-"""The job of one run: train on the source sites, and only then open the held-out one."""
+"""One run: train on the sources, and only then open what is held out."""
 
 import shutil
 import time
-from collections.abc import Iterator
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,103 +10,127 @@ import pandas as pd
 import torch
 from filelock import FileLock
 
+from dgpath.adaptation.adapter import Adapter
+from dgpath.adaptation.rehearsal import rehearse
+from dgpath.bench import version1
 from dgpath.bench.arms import BASELINE
-from dgpath.bench.embeddings import save_embeddings
-from dgpath.bench.jobs import RUN_FILE, RUN_FORMAT, RunJob
-from dgpath.bench.predictions import predict_rows
+from dgpath.bench.features import open_rows
+from dgpath.bench.jobs import Run
+from dgpath.bench.outputs import predict_rows, save_embeddings, score_rows, summarise
 from dgpath.bench.progress import Reporter
-from dgpath.bench.sites import OpenSites, patches_to_fit
 from dgpath.bench.trials import Trials
-from dgpath.data.samples import Reader
-from dgpath.data.splits import HOLDOUT, TEST, VALIDATION, split_fold
-from dgpath.files import atomic_path, remove_partials, write_json
+from dgpath.data.folds import Fold
+from dgpath.data.readers import OpenRows
+from dgpath.data.splits import DROPPED, HOLDOUT, TEST, VALIDATION
+from dgpath.errors import InputError, NewerFormatError
+from dgpath.files import (
+    checksums,
+    file_digest,
+    read_versioned_json,
+    remove_partials,
+    verify,
+    write_checked_json,
+)
 from dgpath.spreadsheet import write_csv
-from dgpath.training.inference import patch_outputs, read_chunks
-from dgpath.training.model import Model
+from dgpath.training.model import Model, load_model
+from dgpath.training.model_files import copy_file
+from dgpath.training.runtime import explain_out_of_memory
 
-PRETRAINED_EMBEDDINGS = "pretrained_embeddings.npz"
+RUN_FORMAT = 2
+RUN_FILE, PRETRAINED_EMBEDDINGS = "run.json", "pretrained_embeddings.npz"
 _TRAINING_SHARE = 0.95
+_LESS_MEMORY = "Lower --batch-size, --input-size or --workers, or train less with --tune last:N or frozen."
 
 
-def execute_run(job: RunJob) -> None:
+def execute_run(run: Run) -> None:
     """Safe to call again after a kill, and from two commands at once."""
-    job.folder.mkdir(parents=True, exist_ok=True)
-    work = job.folder / "work"
-    with FileLock(job.folder / ".lock"), job.shared.runtime.applied():
-        if not job.is_done:
-            remove_partials(job.folder)
+    run.folder.mkdir(parents=True, exist_ok=True)
+    work = run.folder / "work"
+    with FileLock(run.folder / ".lock"), run.shared.runtime(run.card.precision).applied():
+        if not is_finished(run):
+            (run.folder / RUN_FILE).unlink(missing_ok=True)
+            remove_partials(run.folder)
             remove_partials(work)
-            write_json(job.folder / RUN_FILE, _train_and_score(job, work))
+            with explain_out_of_memory(_LESS_MEMORY):
+                record = train_and_score(run, work)
+            names = sorted(path.name for path in run.folder.glob("[!.]*.*") if path.name != "error.txt")
+            write_checked_json(run.folder / RUN_FILE, record | {"files": checksums(run.folder, names)})
         shutil.rmtree(work, ignore_errors=True)
 
 
-def _train_and_score(job: RunJob, work: Path) -> dict[str, Any]:
-    began, cohort = time.perf_counter(), job.shared.cohort
-    items = cohort.items.assign(side=split_fold(cohort.items, job.holdout, job.seed, job.shares))
-    patch_size = job.card.geometry.patch_size if job.card.geometry else None
-    open_sites = partial(OpenSites.of, cohort, patch_size=patch_size, features=job.features)
-    report = Reporter(job.shared.progress_folder, progress_name(job))
+def damage_of(run: Run) -> str | None:
+    """What is wrong with the files of a run that has its `RUN_FILE`."""
+    try:
+        record = read_versioned_json(run.folder / RUN_FILE, RUN_FORMAT)
+        verify(run.folder, record.get("files"), fix="")
+        if "files" not in record:
+            version1.check_run(run)
+    except NewerFormatError:
+        raise
+    except InputError as error:
+        return str(error).partition(". ")[0].strip(" .")
+    return None
 
-    sources = open_sites(items[items["side"] != HOLDOUT])
-    fit_sample = cache(partial(patches_to_fit, cohort, job.holdout, patch_size or 0))
-    trials = Trials(job, sources, fit_sample, work, lambda share: report(share * _TRAINING_SHARE))
+
+def is_finished(run: Run) -> bool:
+    return (run.folder / RUN_FILE).exists() and damage_of(run) is None
+
+
+def train_and_score(run: Run, work: Path, report: Any = None) -> dict[str, Any]:
+    began, rows = time.perf_counter(), _rows(run)
+    report = report or Reporter(run.shared.progress_folder, run.name)
+    sources = open_rows(run, rows[~rows["side"].isin([HOLDOUT, DROPPED])])
+    side = sources.rows["side"]
+    trials = Trials(run, sources, work, lambda share: report(share * _TRAINING_SHARE))
     model, record = trials.best()
-    if job.holdout is None:
-        model.save(job.folder)
+    if run.holdouts:
+        write_csv(predict_rows(model, sources.take(side == TEST)), run.folder / "source_predictions.csv")
+    model, trained_on = trials.refit(model, record)
+    summarise(model, trained_on, sources.rows["patient"])
+    trained = time.perf_counter()
+    if run.holdouts:
+        model.save_beside(run.folder, shared_backbone(run))
+        held_out = open_rows(run, rows[rows["side"] == HOLDOUT])
+        write_csv(predict_rows(model, held_out), run.folder / "predictions.csv")
+        unseen = sources.take(side.isin([VALIDATION, TEST]))
+        record["diagnostics"] = None if run.seed else _diagnose(run, model, trials, held_out, unseen)
     else:
-        model._save(job.folder, _shared_backbone(job))
-        record |= _score(job, model, trials, sources, open_sites(items[items["side"] == HOLDOUT]))
-    header = {"format": RUN_FORMAT, "algo": job.arm, "seed": job.seed, "holdout": job.holdout}
-    runtime = {
-        **vars(model._runtime),
-        "threads": torch.get_num_threads(),
-        "seconds": time.perf_counter() - began,
-    }
-    return header | {"mpp": job.card.effective_mpp} | runtime | record
+        model.save(run.folder)
+    header = {"format": RUN_FORMAT, "algo": run.arm, "seed": run.seed, "fold": run.fold or None}
+    runtime = vars(model.runtime) | {"threads": torch.get_num_threads(), "mpp": run.card.effective_mpp}
+    seconds = {"seconds": time.perf_counter() - began, "seconds_scoring": time.perf_counter() - trained}
+    return header | runtime | seconds | record
 
 
-def _score(
-    job: RunJob, model: Model, trials: Trials, sources: OpenSites, held_out: OpenSites
-) -> dict[str, Any]:
-    side = sources.items["side"]
-    write_csv(predict_rows(model, held_out.views[0], held_out.items), job.folder / "predictions.csv")
-    write_csv(
-        predict_rows(model, sources.views[0], sources.items[side == TEST]),
-        job.folder / "source_predictions.csv",
-    )
-    if job.seed > 0:
-        return {"diagnostics": None}
-    unseen: list[tuple[OpenSites, pd.DataFrame]] = [
-        (held_out, held_out.items),
-        (sources, sources.items[side.isin([VALIDATION, TEST])]),
-    ]
-    if job.arm == BASELINE:
-        untrained = model if job.card.feature_width else trials.new_model(0)
-        save_embeddings(job.folder / PRETRAINED_EMBEDDINGS, partial(_embed, untrained, True), unseen)
-    return {
-        "diagnostics": save_embeddings(job.folder / "embeddings.npz", partial(_embed, model, False), unseen)
-    }
+def rehearse_adapting(job: tuple[Run, list[Adapter], list[int]]) -> pd.DataFrame:
+    """A finished run's predictions at each held-out site, before and after a few patients are labelled."""
+    run, adapters, counts = job
+    with run.shared.runtime(run.card.precision).applied():
+        model, rows, tables = load_model(run.folder, device=run.shared.device), _rows(run), []
+        for site, own in rows[rows["side"] == HOLDOUT].groupby("site"):
+            scored_rows, scored = score_rows(model, open_rows(run, own), describe=True)
+            table = rehearse(model, scored, scored_rows, adapters, counts, run.seed)
+            tables.append(table.assign(algo=run.arm, seed=run.seed, holdout=site))
+    return pd.concat(tables, ignore_index=True)
 
 
-def _embed(model: Model, backbone_only: bool, reader: Reader, positions: np.ndarray) -> torch.Tensor:
-    pieces: Iterator[torch.Tensor]
-    if backbone_only and model._card.feature_width:
-        pieces = read_chunks(reader, positions, model._runtime, len(positions))
-    else:
-        pieces = (output.features for output in patch_outputs(model, reader, positions))
-    return torch.cat(list(pieces))
-
-
-def _shared_backbone(job: RunJob) -> Path | None:
-    """The study's one copy of a frozen backbone's weights, which outlasts the cache."""
-    if not job.card.is_frozen or job.shared.weights is None:
+def shared_backbone(run: Run) -> Path | None:
+    """The study's one copy of the backbone weights that its models leave untrained. It outlasts the cache."""
+    if run.weights is None or not (run.card.is_frozen or run.card.is_partly_tuned):
         return None
-    path = job.shared.cohort_file.parents[1] / "backbones" / job.shared.weights.name
-    if not path.exists():
-        with atomic_path(path) as copy:
-            shutil.copyfile(job.shared.weights, copy)
+    path = run.shared.out / "backbones" / run.weights.name
+    if not path.exists() or file_digest(path) != path.stem:
+        copy_file(run.weights, path)
     return path
 
 
-def progress_name(job: RunJob) -> str:
-    return f"{job.folder.parents[1].name}-{job.folder.name}"
+def _rows(run: Run) -> pd.DataFrame:
+    fold = Fold.load(run.fold_file)
+    return run.shared.cohort.items.assign(side=fold.sides, domain=np.asarray(fold.domains))
+
+
+def _diagnose(run: Run, model: Model, trials: Trials, *sides: OpenRows) -> dict[str, Any]:
+    if run.arm == BASELINE:
+        untrained = model if run.card.feature_width else trials.new_model(0, trials.training)
+        save_embeddings(run.folder / PRETRAINED_EMBEDDINGS, untrained, sides, backbone_only=True)
+    return save_embeddings(run.folder / "embeddings.npz", model, sides)

@@ -4,29 +4,47 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from filelock import FileLock
 from pandas.api.types import is_list_like
 from rich.console import Console
 
-from dgpath.bench.config import Request
-from dgpath.bench.execution import execute
 from dgpath.bench.folder import claim, publish
-from dgpath.bench.overview import describe_plan, describe_setup
-from dgpath.bench.plan import make_plan
-from dgpath.bench.prepared import prepare
-from dgpath.bench.resources import executor_for
+from dgpath.bench.machine import executor_for
+from dgpath.bench.overview import describe_plan, describe_study
+from dgpath.bench.plan import load_study, make_plan
+from dgpath.bench.request import Request
 from dgpath.bench.results import collect
-from dgpath.bench.setup import set_up
-from dgpath.bench.unused import unused_settings
-from dgpath.console import make_console, warn
-from dgpath.data.inspection import inspect_cohort
+from dgpath.bench.workers import Workers
+from dgpath.console import make_console
 from dgpath.errors import InputError
 from dgpath.executors.local import available_cores
 from dgpath.plugin.registry import registry
 from dgpath.report.terminal import print_results
 from dgpath.slides.tiling import tile_slides
+
+
+class Comparison(TypedDict):
+    """``delta`` is the arm's score less its baseline's, between ``low`` and ``high``. There are more keys."""
+
+    algo: str
+    baseline: str
+    metric: str
+    delta: float | None
+    low: float | None
+    high: float | None
+    verdict: str
+    provisional: bool
+
+
+class Failure(TypedDict):
+    """``holdout`` is the fold's name, or None for a final model."""
+
+    algo: str
+    seed: int
+    holdout: str | None
+    error: str
 
 
 @dataclass(frozen=True)
@@ -37,13 +55,13 @@ class StudyResult:
     results: dict[str, Any]
 
     @property
-    def comparisons(self) -> list[dict[str, Any]]:
-        """Each arm against ERM: ``algo``, ``baseline``, ``delta``, ``low``, ``high``, ``verdict``."""
+    def comparisons(self) -> list[Comparison]:
+        """Each arm against each of its baselines."""
         return self.results["comparisons"]
 
     @property
-    def failures(self) -> list[dict[str, Any]]:
-        """The runs that failed: ``algo``, ``seed``, ``holdout``, ``error``."""
+    def failures(self) -> list[Failure]:
+        """The runs that failed."""
         return self.results["failures"]
 
     def __repr__(self) -> str:
@@ -54,7 +72,7 @@ class StudyResult:
 def run_study(
     data: Any = None,
     algo: str | type | Sequence[str | type] | None = None,
-    backbone: str | type | None = None,
+    backbone: str | type | Sequence[str | type] | None = None,
     *,
     settings: Mapping[str, Any] | None = None,
     config: str | Path | None = None,
@@ -62,16 +80,28 @@ def run_study(
     quiet: bool = False,
     **flags: Any,
 ) -> StudyResult:
-    """Hold out each site in turn and compare ``algo`` with ERM, as ``dgpath bench`` does.
+    """Train each arm on each fold and compare it with ERM, as ``dgpath bench`` does.
 
-    ``data`` is a path, a dataset's name, a DataFrame or a `Cohort`. ``algo``, ``backbone`` and ``plugins``
-    take classes too. ``settings`` holds what ``--set`` would, ``config`` is a study file, and the other
-    keywords are the command's flags, such as ``out``, ``seeds``, ``steps``, ``holdout`` and ``frozen``.
+    Args:
+        data: A manifest, a folder, a dataset's name, a DataFrame or a `Cohort`.
+        algo: The arms, as names such as ``"coral+hed"`` or as `Algorithm` classes.
+        backbone: One backbone or several, as names or `Backbone` classes.
+        settings: What ``--set`` would hold, such as ``{"train.lr": 1e-4}``.
+        config: A study file. The other arguments win over it.
+        plugins: Python files with plugins, or plugin classes.
+        quiet: Print nothing.
+        flags: The command's other flags, such as ``out``, ``seeds``, ``folds``, ``tune`` and ``where``.
 
-    Wrong input raises `InputError`. A failed run raises nothing: see ``failures``.
+    Returns:
+        The study's folder and results. A failed run raises nothing, and is among its ``failures``.
+
+    Raises:
+        InputError: The input is wrong. Nothing has been trained.
     """
 
     def name_of(plugin: Any) -> Any:
+        if isinstance(plugin, list | tuple):
+            return [name_of(each) for each in plugin]
         if isinstance(plugin, type):
             registry().add(plugin)
         return getattr(plugin, "name", plugin) if isinstance(plugin, type) else plugin
@@ -89,47 +119,39 @@ def run_study(
         "plugins": [str(each) for each in plugins if not isinstance(each, type)] or None,
         **{key: str(value) if isinstance(value, Path) else name_of(value) for key, value in flags.items()},
     }
-    if (sites := given.get("holdout")) is not None:
-        given["holdout"] = [str(site) for site in (sites if is_list_like(sites) else [sites])]
+    for key in ("holdout", "test_site", "by", "adapter", "local_labels", "where", "merge"):
+        if (value := given.get(key)) is not None and not (key == "local_labels" and isinstance(value, str)):
+            given[key] = [str(name_of(each)) for each in (value if is_list_like(value) else [value])]
     given = {key: value for key, value in given.items() if value is not None}
     request = Request.of(Path(config) if config else None, settings or {}, given)
     return conduct(request, make_console(quiet=quiet), request.command, None if is_named else data)
 
 
 def conduct(request: Request, console: Console, command: str, data: Any = None) -> StudyResult:
-    setup = set_up(request, data)
-    options = setup.options
+    study = load_study(request, data)
+    request, options = study.request, study.request.options
     out = claim(options.out)
-    describe_setup(console, setup)
-    warnings = [*unused_settings(request, setup), *inspect_cohort(setup.cohort).warnings]
-    for message in warnings:
-        warn(console, message)
+    describe_study(console, study)
+    executor = executor_for(request, out, options.workers or available_cores(), threads=1)
+    store = options.store or study.cache / "patches"
+    plan = make_plan(study, partial(tile_slides, store_folder=store, executor=executor, console=console), out)
+    plan.grid.save_inputs()
+    waiting = describe_plan(console, plan, len(study.warnings))
 
-    tiling_executor = executor_for(setup, out, options.workers or available_cores(), threads=1)
-    store = options.store or setup.cache / "patches"
-    tiler = partial(tile_slides, store_folder=store, executor=tiling_executor, console=console)
-    cohort, later = prepare(
-        setup.cohort, setup.tiling, tiler, per_cell=options.patches_per_cell, strict=options.strict
-    )
-    plan = make_plan(setup, cohort, out)
-    for message in (*later, *plan.warnings):
-        warnings.append(message)
-        warn(console, message)
-    describe_plan(console, plan)
-
-    failures = execute(plan, console)
+    workers = Workers(plan, console)
+    finished = workers.train(waiting)
+    adapted = workers.rehearse(finished)
     with FileLock(out / ".lock"):
-        collected = collect(plan, failures, warnings, command)
-        archive = publish(out, collected)
-        print_results(console, collected.results)
-        if options.report and collected.results["runs"]:
-            from dgpath.report.page import write_report  # Not at the top: it brings matplotlib and UMAP.
+        results, archive = publish(out, collect(plan, finished, workers.failures, adapted, command))
+        print_results(console, results)
+        if options.report and results["runs"]:
+            from dgpath.report.page import write_report  # Not at the top: it brings matplotlib.
 
             with console.status("Writing the report"):
                 console.print(f"Report: {write_report(out)}", soft_wrap=True)
     console.print(f"Results, predictions and models: {out}", soft_wrap=True)
-    if collected.results["final"]:
+    if results["final"]:
         console.print(f"Models trained on all sites: {out / 'final'}", soft_wrap=True)
     if archive:
         console.print(f"The folder's earlier results are kept in {archive}", soft_wrap=True)
-    return StudyResult(out, collected.results)
+    return StudyResult(out, results)

@@ -1,6 +1,5 @@
-"""Train a run's trials and choose among them. Nothing here is given the held-out site."""
+"""Train a run's trials and choose among them. Nothing here is given what is held out."""
 
-import json
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,14 +10,17 @@ import numpy as np
 import pandas as pd
 import safetensors.torch
 
-from dgpath.bench.jobs import RunJob
-from dgpath.bench.sites import OpenSites, by_slide
-from dgpath.data.splits import TRAIN, VALIDATION
+from dgpath.bench.jobs import Run
+from dgpath.data.readers import OpenRows
+from dgpath.data.splits import TEST, TRAIN, VALIDATION, groups_of, patient_folds
+from dgpath.errors import InputError
 from dgpath.executors.stopping import stop_points
-from dgpath.files import write_json
+from dgpath.files import checksums, read_versioned_json, verify, write_checked_json
 from dgpath.training.checkpoint import Checkpoint
 from dgpath.training.loop import fit
-from dgpath.training.model import WEIGHTS_FILE, Model, load_state
+from dgpath.training.model import Model
+from dgpath.training.model_files import WEIGHTS_FILE
+from dgpath.training.penalty import choose_penalty
 from dgpath.training.source_data import SourceData
 
 Record = dict[str, Any]
@@ -27,66 +29,109 @@ Record = dict[str, Any]
 class Trials:
     """Each training leaves a record in ``work``, so that a rerun goes on from the first without one.
 
-    ``sources.items`` has each item's ``side``.
+    ``sources`` have each row's ``side`` and ``domain``. ``training`` are those that `best` trains on.
     """
 
-    def __init__(
-        self,
-        job: RunJob,
-        sources: OpenSites,
-        patches_to_fit: Callable[[], np.ndarray],
-        work: Path,
-        report: Callable[[float], None],
-    ) -> None:
-        self._job, self._sources, self._patches_to_fit = job, sources, patches_to_fit
-        self._work, self._report = work, report
-        self._is_nested = job.select == "leave-one-site-out"
-        self._total = len(job.trials) * len(job.card.sites) + 1 if self._is_nested else len(job.trials)
+    def __init__(self, run: Run, sources: OpenRows, work: Path, report: Callable[[float], None]) -> None:
+        self._run, self._sources, self._work, self._report = run, sources, work, report
+        self._select, side = run.trials[0].select, sources.rows["side"]
+        by_folds = self._select == "patient-folds"
+        self.training = sources.take((side == TRAIN) | (by_folds & (side == VALIDATION)))
+        self._validation = sources.take((side == VALIDATION) & (not by_folds))
+        self._refits = by_folds and bool((side == TEST).any())
+        self._inner = self._inner_splits()
         self._started = 0
+        self.count = len(run.trials) * max(len(self._inner), 1) + bool(self._inner) + self._refits
+        """How many trainings the run takes."""
 
     def best(self) -> tuple[Model, Record]:
         """The chosen model, and how it was trained and chosen."""
-        if self._is_nested:
-            scores = [self._leave_one_site_out(trial) for trial in range(len(self._job.trials))]
+        trials = range(len(self._run.trials))
+        if self._inner:
+            scores = [self._cross_validate(trial) for trial in trials]
             trial = _winner(scores)
-            model, record = self._train(trial, "chosen", stop=scores[trial]["selected_step"])
-        elif len(self._job.trials) == 1:
-            trial, (model, record) = 0, self._train(0, "chosen")
+            model, record = self._train(
+                trial, "chosen", self.training, self._validation, scores[trial]["selected_step"]
+            )
+        elif len(trials) == 1:
+            trial, (model, record) = 0, self._train(0, "chosen", self.training, self._validation)
             scores = [record]
         else:
             scores = []
-            for trial in range(len(self._job.trials)):
-                scores.append(self._recorded(trial, keep_model=True))
-                self._drop_models(keep=_choose(scores), among=trial + 1)
+            for trial in trials:
+                scores.append(
+                    self._recorded(trial, f"trial{trial}", self.training, self._validation, keep=True)
+                )
+                for loser in set(range(trial + 1)) - {_choose(scores)}:
+                    shutil.rmtree(self._work / f"trial{loser}", ignore_errors=True)
             trial = _winner(scores)
-            model, record = self.new_model(trial), scores[trial]
-            load_state(model, safetensors.torch.load_file(self._work / f"trial{trial}" / WEIGHTS_FILE))
+            model, record = self._restored(trial, scores[trial])
         tried = [
             {"validation": score.get("validation"), "error": score.get("error"), **vars(recipe)}
-            for score, recipe in zip(scores, self._job.trials, strict=True)
+            for score, recipe in zip(scores, self._run.trials, strict=True)
         ]
         return model.eval(), record | {"trial": trial, "trials": tried if len(tried) > 1 else []}
 
-    def new_model(self, trial: int, sites: list[str] | None = None) -> Model:
-        job, recipe, runtime = self._job, self._job.trials[trial], self._job.shared.runtime
-        changes = {
-            "algorithm": recipe.algorithm,
-            "transforms": recipe.augment + recipe.transforms,
-            "train": recipe.train,
-        }
-        card = replace(job.card, sites=sites or job.card.sites, precision=runtime.precision, **changes)  # type: ignore[arg-type]
-        model = Model(card, runtime, job.shared.weights)
-        if model.pixels and model.pixels.needs_fit:
+    def refit(self, model: Model, record: Record) -> tuple[Model, OpenRows]:
+        """The model to keep, and its training rows: all the sources' where patient folds chose it."""
+        if not self._refits:
+            return model, self.training
+        model, again = self._train(
+            record["trial"], "refit", self._sources, self._validation, record["selected_step"]
+        )
+        record.update(again)
+        return model.eval(), self._sources
+
+    def new_model(self, trial: int, training: OpenRows) -> Model:
+        run, recipe = self._run, self._run.trials[trial]
+        runtime = run.shared.runtime(run.card.precision)
+        card = replace(
+            run.card,
+            sites=sorted(training.rows["site"].unique()),
+            domains=sorted(training.rows["domain"].unique()),
+            precision=runtime.precision,
+            algorithm=recipe.algorithm,
+            transforms=recipe.augment + recipe.transforms,
+            train=recipe.train,
+        )
+        model = Model(card, runtime, run.weights)
+        if model.pixels and model.pixels.needs_fit and card.geometry:
+            # A frozen model's transforms are those that made its features.
+            cohort, side = run.shared.cohort, self._sources.rows["side"]
+            rows = (self._sources.take(side == TRAIN) if card.is_frozen else training).rows
+            rows = cohort.items[cohort.items["slide"].isin(rows["slide"])] if run.pooled else rows
+            patches = OpenRows.from_files(cohort, rows, card.geometry.patch_size).patches_to_fit()
             runtime.reseed("fit transforms")
-            model.pixels.fit(runtime.upload(runtime.stage(self._patches_to_fit())))
+            model.pixels.fit(runtime.upload(runtime.stage(patches)))
         return model
 
-    def _leave_one_site_out(self, trial: int) -> Record:
-        """The trial's best step and score, on average over the source sites, each left out in turn."""
-        records = [self._recorded(trial, left_out=site) for site in self._job.card.sites]
+    def _inner_splits(self) -> list[tuple[OpenRows, OpenRows]]:
+        """The training and validation rows of each training that selection takes, where it takes several."""
+        rows, run = self.training.rows, self._run
+        if self._select == "leave-one-site-out":
+            known = self._sources.take(self._sources.rows["side"] != TEST)
+            return [
+                (self.training.take(rows["domain"] != domain), known.take(known.rows["domain"] == domain))
+                for domain in sorted(rows["domain"].unique())
+            ]
+        # A linear head has no step to choose, and each training chooses its penalty.
+        if self._select != "patient-folds" or (len(run.trials) == 1 and run.card.train["head"] == "linear"):
+            return []
+        groups = groups_of(rows)
+        patients = pd.factorize(groups.where(groups != "", rows["id"]), sort=True)[0]
+        cells = rows.groupby(["domain", "label"]).ngroup().to_numpy()
+        folds = patient_folds(patients, cells, run.seed)
+        return [(self.training.take(folds != at), self.training.take(folds == at)) for at in np.unique(folds)]
+
+    def _cross_validate(self, trial: int) -> Record:
+        """The trial's best step and score, on average over the inner splits."""
+        records = [
+            self._recorded(trial, f"trial{trial}-without{at}", *split) for at, split in enumerate(self._inner)
+        ]
         if failed := next((record for record in records if "error" in record), None):
             return failed
-        has_steps = records[0]["history"] and not self._job.trials[trial].train["swad"]
+        train = self._run.trials[trial].train
+        has_steps = records[0]["history"] and not (train["swad"] or train["average_last"])
         points = [
             point
             for record in records
@@ -98,60 +143,76 @@ class Trials:
         ).index[0]
         return means.loc[step].to_dict() | {"selected_step": int(step) or None}
 
-    def _recorded(self, trial: int, *, left_out: str | None = None, keep_model: bool = False) -> Record:
-        name = f"trial{trial}" + (f"-without{self._job.card.sites.index(left_out)}" if left_out else "")
+    def _recorded(
+        self, trial: int, name: str, training: OpenRows, validation: OpenRows, keep: bool = False
+    ) -> Record:
         path = self._work / f"{name}.json"
-        if path.exists():
-            self._started += 1
-            return json.loads(path.read_text(encoding="utf-8"))
         try:
-            model, record = self._train(trial, name, left_out=left_out)
-            if keep_model:
-                model._save(self._work / name, None)
+            record = read_versioned_json(path, 1)
+            self._started += 1
+            return {key: value for key, value in record.items() if key != "format"}
+        except InputError:  # It has not been trained, or its record is damaged.
+            pass
+        try:
+            model, record = self._train(trial, name, training, validation)
+            if keep:
+                model.save_beside(self._work / name, None)
+                record["files"] = checksums(self._work / name, [WEIGHTS_FILE])
         except FloatingPointError as error:  # A draw that diverges loses; it does not end the search.
             record = {"error": str(error)}
-        write_json(path, record)
+        write_checked_json(path, {"format": 1} | record)
         (self._work / f"{name}.pt").unlink(missing_ok=True)
         return record
 
-    def _drop_models(self, keep: int, among: int) -> None:
-        for trial in set(range(among)) - {keep}:
-            shutil.rmtree(self._work / f"trial{trial}", ignore_errors=True)
+    def _restored(self, trial: int, record: Record) -> tuple[Model, Record]:
+        folder = self._work / f"trial{trial}"
+        try:
+            verify(folder, record.pop("files"))
+        except InputError:
+            return self._train(trial, "chosen", self.training, self._validation)
+        model = self.new_model(trial, self.training)
+        if record["penalty"] is not None:
+            model.set_penalty(record["penalty"])
+        model.restore(safetensors.torch.load_file(folder / WEIGHTS_FILE))
+        return model, record
 
     def _train(
-        self, trial: int, name: str, *, left_out: str | None = None, stop: int | None = None
+        self, trial: int, name: str, training: OpenRows, validation: OpenRows, stop: int | None = None
     ) -> tuple[Model, Record]:
-        job, items = self._job, self._sources.items
-        sites = [site for site in job.card.sites if site != left_out]
-        model = self.new_model(trial, sites)
-        trains, validates = (
-            (items["side"] == TRAIN) & (items["site"] != left_out),
-            items["side"] == VALIDATION,
-        )
-        if left_out:
-            validates = (items["site"] == left_out) & items["side"].isin([TRAIN, VALIDATION])
-        all_sites = [*sites, *sorted(set(items["site"].unique()) - set(sites))]
-        training, validation = (
-            self._sources.units(
-                by_slide(items[rows]) if model._bag_size else items[rows], model.classes, all_sites
-            )
-            for rows in (trains, validates)
-        )
+        run, model = self._run, self.new_model(trial, training)
+        domains = model.card.domains or []
+        domains = [*domains, *sorted(set(validation.rows["domain"].unique()) - set(domains))]
+        units = [
+            (rows.slides() if model.bag_size else rows).units(model.target, domains)
+            for rows in (training, validation)
+        ]
         before, self._started = self._started, self._started + 1
         data = SourceData(
-            model, training, validation, lambda share: self._report((before + share) / self._total)
+            model, units[0], units[1], lambda share: self._report((before + share) / self.count), run.metric
         )
+        by_folds = None
+        if (
+            model.options.head == "linear"
+            and model.options.penalty is None
+            and model.scaler
+            and not model.bag_size
+        ):
+            penalty, by_folds = choose_penalty(data, run.seed)
+            model.set_penalty(penalty)
         with stop_points() as stop_if_asked:
-            checkpoint = Checkpoint(self._work / f"{name}.pt", job.checkpoint_seconds, stop_if_asked)
+            checkpoint = Checkpoint(self._work / f"{name}.pt", run.checkpoint_seconds, stop_if_asked)
             result = fit(
-                model, data, keep_best=job.select == "source-validation", stop=stop, checkpoint=checkpoint
+                model, data, keep_best=self._select == "source-validation", stop=stop, checkpoint=checkpoint
             )
         score, loss = result.validation or (None, None)
-        record = {"history": result.history, "selected_step": result.selected_step}
-        return model, record | {
+        return model, {
+            "history": result.history,
+            "selected_step": result.selected_step,
             "validation": score,
             "validation_loss": loss,
-            "seconds_waiting": data._seconds_waited,
+            "penalty": model.options.penalty,
+            "penalty_score": by_folds.score if by_folds else None,
+            "seconds_waiting": data.seconds_waited,
         }
 
 

@@ -1,7 +1,7 @@
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -10,93 +10,104 @@ from dgpath.allocator import keep_freed_memory
 from dgpath.cli import flags
 from dgpath.console import make_console
 
-_TRAINING, _COMPARING, _EXECUTION = "Training", "Comparing", "Execution"
+_FOLDS, _SCORING, _TRAINING, _EXECUTION = "Folds", "Scoring", "Training", "Execution"
+
+
+def _flag(metavar: str | None, help: str, panel: str | None = None) -> Any:
+    return Option(metavar=metavar, help=help, rich_help_panel=panel)
 
 
 def command(
     data: Annotated[
         str | None,
-        Option(
-            metavar="PATH|NAME",
-            help="A manifest, `<site>/<class>/` folders or a dataset. Default: a synthetic cohort.",
+        _flag(
+            "PATH|NAME", "A manifest, `<site>/<class>/` folders or a dataset. Default: a synthetic cohort."
         ),
     ] = None,
     algo: Annotated[
-        list[str] | None,
-        Option(metavar="A[,B...]", help="Arms to compare with ERM, such as masf or coral+hed."),
+        list[str] | None, _flag("A[,B...]", "Methods to compare with ERM, such as masf or coral+hed.")
     ] = None,
     backbone: Annotated[
-        str | None, Option(metavar="NAME", help="alexnet, resnet18 (default), resnet50, cnn3 or timm:NAME.")
+        list[str] | None,
+        _flag("A[,B...]", "resnet18 (default), alexnet, uni2, timm:NAME, hf:ORG/REPO and others."),
     ] = None,
-    weights: Annotated[
-        str | None,
-        Option(metavar="none|FILE", help="Start from scratch or from a file. Default: pretrained."),
-    ] = None,
-    preset: Annotated[str | None, Option(metavar="paper", help="The paper's setting, exactly.")] = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="The study folder. Default: dgpath-out.")] = None,
-    config: Annotated[
-        Path | None, Option(metavar="study.toml", help="A study file. Flags win over it.")
-    ] = None,
+    seeds: Annotated[int | None, _flag("N", "Number of seeds. Default: 3.")] = None,
+    out: Annotated[Path | None, _flag("DIR", "The study folder. Default: dgpath-out.")] = None,
+    final: Annotated[bool, Option("--final", help="Also train each arm on all sites.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the runs, and estimate time and disk.")] = False,
+    config: Annotated[Path | None, _flag("study.toml", "A study file. Flags win over it.")] = None,
     assignments: flags.Set = None,
     plugins: flags.PluginFiles = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="List the runs, and estimate time and disk.")] = False,
-    steps: Annotated[
-        int | None, Option(help="Updates per run. Default: 1000.", rich_help_panel=_TRAINING)
-    ] = None,
-    batch_size: Annotated[
-        int | None,
-        Option(help="Total over source sites, rounded for balance. Default: 48.", rich_help_panel=_TRAINING),
-    ] = None,
-    crop: Annotated[
-        int | None, Option(metavar="PX", help="Take each patch's centre.", rich_help_panel=_TRAINING)
-    ] = None,
-    input_size: Annotated[
-        int | None, Option(metavar="PX", help="Then resize it.", rich_help_panel=_TRAINING)
-    ] = None,
-    frozen: Annotated[
-        bool,
-        Option("--frozen", help="Run the backbone once; train on its features.", rich_help_panel=_TRAINING),
-    ] = False,
-    aggregator: Annotated[
-        str | None,
-        Option(
-            metavar="NAME", help="mean (default), confident, majority or abmil.", rich_help_panel=_TRAINING
-        ),
-    ] = None,
-    final: Annotated[
-        bool, Option("--final", help="Also train each arm on all sites.", rich_help_panel=_TRAINING)
-    ] = False,
     holdout: Annotated[
-        list[str] | None,
-        Option(
-            metavar="SITE", help="Hold out this site. Repeatable. Default: each.", rich_help_panel=_COMPARING
-        ),
+        list[str] | None, _flag("SITE[,SITE...]", "Hold out these, one at a time. Default: each.", _FOLDS)
     ] = None,
-    seeds: Annotated[
-        int | None, Option(help="Number of seeds. Default: 3.", rich_help_panel=_COMPARING)
+    folds: Annotated[int | None, _flag("K", "Put whole sites into K folds.", _FOLDS)] = None,
+    test_site: Annotated[
+        list[str] | None, _flag("SITE", "Train one model without these sites. Repeatable.", _FOLDS)
+    ] = None,
+    split_column: Annotated[
+        str | None, _flag("NAME", "Take train, validation and test from the table.", _FOLDS)
+    ] = None,
+    protocol: Annotated[str | None, _flag("NAME", "A plugin that makes the folds.", _FOLDS)] = None,
+    min_site_size: Annotated[
+        int | None, _flag("N", "Smaller sites train as one domain. Default: 20.", _FOLDS)
+    ] = None,
+    metric: Annotated[
+        str | None, _flag("NAME", "balanced_accuracy (default), accuracy or auc.", _SCORING)
     ] = None,
     labels: Annotated[
-        str | None,
-        Option(
-            metavar="slide|patch", help="What is scored. Default: from the data.", rich_help_panel=_COMPARING
-        ),
+        str | None, _flag("slide|patch|patient", "What is scored. Default: from the data.", _SCORING)
     ] = None,
-    search: Annotated[
-        int | None,
-        Option(metavar="N", help="Trials of random search for every arm.", rich_help_panel=_COMPARING),
-    ] = None,
-    select: Annotated[
-        str | None,
-        Option(
-            metavar="RULE",
-            help="source-validation (default), leave-one-site-out or last-step.",
-            rich_help_panel=_COMPARING,
-        ),
+    by: Annotated[
+        list[str] | None, _flag("COLUMN[:CUT]", "Also score subgroups. Repeatable.", _SCORING)
     ] = None,
     min_class_count: Annotated[
-        int | None,
-        Option(metavar="N", help="Score only classes with N samples at a site.", rich_help_panel=_COMPARING),
+        int | None, _flag("N", "Score only classes with N samples at a site.", _SCORING)
     ] = None,
+    local_labels: Annotated[
+        str | None, _flag("N[,N...]", "Rehearse adapting with N labelled patients.", _SCORING)
+    ] = None,
+    adapter: Annotated[
+        list[str] | None, _flag("A[,B...]", "Adapters for that. Default: anchored.", _SCORING)
+    ] = None,
+    tune: Annotated[
+        list[str] | None, _flag("A[,B...]", "full (default), frozen, last:N or lora:RANK.", _TRAINING)
+    ] = None,
+    frozen: Annotated[
+        bool, Option("--frozen", help="The same as --tune frozen.", rich_help_panel=_TRAINING)
+    ] = False,
+    weights: Annotated[
+        str | None, _flag("none|FILE", "Start from scratch or from a file. Default: pretrained.", _TRAINING)
+    ] = None,
+    aggregator: Annotated[
+        list[str] | None,
+        _flag(
+            "A[,B...]",
+            "pooled (default on features), mean (on pixels), abmil, confident, majority.",
+            _TRAINING,
+        ),
+    ] = None,
+    steps: Annotated[
+        int | None, _flag("N", "Updates per run. Default: 1000, or 200 if pooled.", _TRAINING)
+    ] = None,
+    batch_size: Annotated[
+        int | None, _flag("N", "Rounded for balance. Default: 48, or 96 if pooled.", _TRAINING)
+    ] = None,
+    crop: Annotated[int | None, _flag("PX", "Take each patch's centre.", _TRAINING)] = None,
+    input_size: Annotated[int | None, _flag("PX", "Then resize it.", _TRAINING)] = None,
+    search: Annotated[int | None, _flag("N", "Trials of random search for every arm.", _TRAINING)] = None,
+    select: Annotated[
+        str | None,
+        _flag(
+            "RULE",
+            "patient-folds (default if pooled), source-validation, leave-one-site-out or last-step.",
+            _TRAINING,
+        ),
+    ] = None,
+    preset: Annotated[str | None, _flag("paper", "The paper's setting, exactly.", _TRAINING)] = None,
+    task: flags.Task = None,
+    where: flags.Where = None,
+    merge: flags.Merge = None,
     sampler: flags.Sampler = None,
     size: flags.Size = None,
     mpp: flags.Mpp = None,
@@ -112,6 +123,8 @@ def command(
     site_column: flags.SiteColumn = None,
     patient_column: flags.PatientColumn = None,
     slide_column: flags.SlideColumn = None,
+    time_column: flags.TimeColumn = None,
+    event_column: flags.EventColumn = None,
     clinical: flags.Clinical = None,
     root: flags.Root = None,
     executor: flags.ExecutorName = None,
@@ -130,22 +143,29 @@ def command(
         bool, Option("--no-report", help="Leave report.html for `dgpath report`.", rich_help_panel=_EXECUTION)
     ] = False,
 ) -> None:
-    """Hold out each site in turn, and say whether each method beats ERM there. Run it again to resume."""
+    """Hold out each site in turn, and say whether each method beats ERM there. Run it again to resume.
+
+    Lists in --algo, --backbone, --tune and --aggregator multiply into arms.
+
+    Example: `dgpath bench --data manifest.csv --algo masf,recommended --out study`
+    """
     given = flags.given(**locals())
     keep_freed_memory()
 
-    from dgpath.bench.config import Request
+    from dgpath.bench.request import Request
     from dgpath.plugin.settings import parse_assignments
 
     for key in ("config", "assignments", "dry_run", "no_report"):
         given.pop(key, None)
+    for key in given.keys() & {"backbone", "tune", "aggregator"}:
+        given[key] = ",".join(given[key])
     request = Request.of(
         config, parse_assignments(assignments or ()), given | ({"report": False} if no_report else {})
     )
     if dry_run:
-        from dgpath.bench.estimate import rehearse
+        from dgpath.bench import dry_run as estimate
 
-        return rehearse(request, make_console())
+        return estimate.dry_run(request, make_console())
 
     from dgpath.bench.study import conduct
 

@@ -38,10 +38,24 @@ Strict = Annotated[bool, Option("--strict", help="Fail if any slide fails.", ric
 
 _TABLE = "Table"
 PathColumn = Annotated[str | None, Option(help="Column with the file.", rich_help_panel=_TABLE)]
-LabelColumn = Annotated[str | None, Option(help="Column with the class.", rich_help_panel=_TABLE)]
+LabelColumn = Annotated[str | None, Option(help="Column with the class or number.", rich_help_panel=_TABLE)]
 SiteColumn = Annotated[str | None, Option(help="Column with the hospital.", rich_help_panel=_TABLE)]
 PatientColumn = Annotated[str | None, Option(help="Column with the patient.", rich_help_panel=_TABLE)]
 SlideColumn = Annotated[str | None, Option(help="Column with the slide's id.", rich_help_panel=_TABLE)]
+Task = Annotated[
+    str | None,
+    Option(metavar="classification|regression|survival", help="What is predicted.", rich_help_panel=_TABLE),
+]
+TimeColumn = Annotated[str | None, Option(help="Column with the follow-up time.", rich_help_panel=_TABLE)]
+EventColumn = Annotated[str | None, Option(help="Column that marks the event.", rich_help_panel=_TABLE)]
+Where = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN=A[,B...]", help="Keep only these rows. Repeatable.", rich_help_panel=_TABLE),
+]
+Merge = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN:NEW=A,B...", help="Merge classes or sites. Repeatable.", rich_help_panel=_TABLE),
+]
 Clinical = Annotated[Path | None, Option(help="A second table, joined by patient.", rich_help_panel=_TABLE)]
 Root = Annotated[
     Path | None,

@@ -1,9 +1,10 @@
-"""Batches balanced by site and class. Each depends on the seed and its step alone."""
+"""Batches balanced by class and site. Each depends on the seed and its step alone."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from operator import itemgetter
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from dgpath.seeding import stream
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+Balance = Literal["classes", "sites", "both"]
+
+_TURNS_PER_ROUND = 60
 
 
 def balanced_size(wanted: int, num_sites: int, num_classes: int) -> int:
@@ -21,34 +25,81 @@ def balanced_size(wanted: int, num_sites: int, num_classes: int) -> int:
 
 
 class BalancedSampler:
-    """Walks through each site and class in shuffled epochs. A site that lacks a class draws its others."""
+    """Walks through each cell, a site's units of one class, in shuffled epochs.
 
-    def __init__(self, units: Units, batch_size: int, num_classes: int, seed: int) -> None:
-        self._seed = seed
-        self._cells: dict[int, list[tuple[int, np.ndarray]]] = {}
-        for site, label, members in units.cells():
-            self._cells.setdefault(site, []).append((label, members))
-        self._per_site = balanced_size(batch_size, len(self._cells), num_classes) // len(self._cells)
-        self._epochs: dict[tuple[int, int], tuple[int, np.ndarray]] = {}
+    A batch is shared equally among lanes, and each lane goes round its cells. Under ``classes`` the lanes are
+    the classes. Otherwise they are the sites, which go round their classes evenly under ``sites``, and so
+    that the whole batch is as balanced as it can be under ``both``. All three agree where every site has
+    every class. Strata that are ``proportional`` are drawn as often as they occur.
+    """
+
+    def __init__(
+        self,
+        units: Units,
+        batch_size: int,
+        num_classes: int,
+        seed: int,
+        balance: Balance = "classes",
+        *,
+        proportional: bool = False,
+    ) -> None:
+        self._seed, self._cells = seed, list(units.cells())
+        sites, labels = (
+            np.unique([cell[at] for cell in self._cells], return_inverse=True)[1] for at in (0, 1)
+        )
+        size = balanced_size(batch_size, sites.max() + 1, 1 if proportional else num_classes)
+        is_full = len(sites) == (sites.max() + 1) * (labels.max() + 1)
+        lanes, turns = sites, np.ones_like(sites)
+        if proportional:
+            lanes = sites * (balance != "classes")
+            turns = np.array([len(members) for _, _, members in self._cells])
+        elif balance == "classes" and not is_full:
+            lanes = labels
+        elif balance == "both" and not is_full:
+            turns = _turns_that_balance(sites, labels)
+        self._lanes = [_cycle(np.flatnonzero(lanes == lane), turns) for lane in range(lanes.max() + 1)]
+        self._per_lane = size // len(self._lanes)
+        self._epochs: dict[int, tuple[int, np.ndarray]] = {}
+        self.frequencies = np.empty(len(units))
+        """How often each unit is drawn, as a share of all draws."""
+        for (_, _, members), lane, count in zip(self._cells, lanes, turns, strict=True):
+            self.frequencies[members] = count / len(self._lanes[lane]) / len(self._lanes) / len(members)
 
     def units_at(self, step: int) -> np.ndarray:
         """Indices of the step's units, ordered by site."""
         chosen = []
-        for site, cells in self._cells.items():
-            # A site's draws go round its classes, and carry on from one step to the next.
-            for draw in range(step * self._per_site, (step + 1) * self._per_site):
-                position, turn = divmod(draw, len(cells))
-                label, members = cells[turn]
-                epoch, index = divmod(position, len(members))
-                chosen.append(self._order(site, label, epoch, members)[index])
-        return np.array(chosen)
+        for lane in self._lanes:
+            # A lane's draws carry on from one step to the next.
+            for draw in range(step * self._per_lane, (step + 1) * self._per_lane):
+                rounds, turn = divmod(draw, len(lane))
+                cell, earlier, per_round = lane[turn]
+                site, _, members = self._cells[cell]
+                epoch, index = divmod(rounds * per_round + earlier, len(members))
+                chosen.append((site, self._order(cell, epoch)[index]))
+        return np.array([unit for _, unit in sorted(chosen, key=itemgetter(0))])
 
-    def _order(self, site: int, label: int, epoch: int, members: np.ndarray) -> np.ndarray:
-        known = self._epochs.get((site, label))
-        if known is None or known[0] != epoch:
+    def _order(self, cell: int, epoch: int) -> np.ndarray:
+        site, label, members = self._cells[cell]
+        known = self._epochs.get(cell)
+        if known is None or (known[0] != epoch and len(members) > 1):
             order = stream(self._seed, "epoch", site, label, epoch).permutation(members)
-            known = self._epochs[site, label] = epoch, order
+            known = self._epochs[cell] = epoch, order
         return known[1]
+
+
+def _cycle(cells: np.ndarray, turns: np.ndarray) -> list[tuple[int, int, int]]:
+    """One round of a lane, each cell's turns evenly spaced: the cell, its earlier turns, its turns."""
+    round_ = [(int(cell), turn, int(turns[cell])) for cell in cells for turn in range(turns[cell])]
+    return sorted(round_, key=lambda entry: (entry[1] + 0.5) / entry[2])
+
+
+def _turns_that_balance(sites: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Iterative proportional fitting of the cells' shares. Every cell keeps a turn."""
+    shares = np.ones(len(sites))
+    for _ in range(100):
+        shares /= np.bincount(labels, shares)[labels]
+        shares /= np.bincount(sites, shares)[sites]
+    return np.maximum(1, np.round(shares * _TURNS_PER_ROUND)).astype(int)
 
 
 def read_units(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
+import pandas as pd
 
 from dgpath.data.source import Source
 
@@ -17,13 +18,32 @@ class Reader(Protocol):
 class FlatReader:
     """A source's samples, numbered through all its items."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, counts: np.ndarray | None = None) -> None:
+        """``counts`` may leave out the later samples of each item."""
         self._source = source
-        self._starts = starts_of(source.counts)
+        self._starts = starts_of(source.counts if counts is None else counts)
 
     def read(self, positions: np.ndarray) -> np.ndarray:
         items = np.searchsorted(self._starts, positions, side="right") - 1
         return self._source.read(items, positions - self._starts[items])
+
+
+class ArrayReader:
+    """Arrays of samples, one after another. They may be mapped from files."""
+
+    def __init__(self, *arrays: np.ndarray) -> None:
+        self._arrays = arrays
+        self._starts = starts_of(np.array([len(array) for array in arrays]))
+
+    def read(self, positions: np.ndarray) -> np.ndarray:
+        first = self._arrays[0]
+        if len(self._arrays) == 1:
+            return first[positions]
+        owners = np.searchsorted(self._starts, positions, side="right") - 1
+        samples = np.empty((len(positions), *first.shape[1:]), first.dtype)
+        for at in np.unique(owners):
+            samples[owners == at] = self._arrays[at][positions[owners == at] - self._starts[at]]
+        return samples
 
 
 def starts_of(counts: np.ndarray) -> np.ndarray:
@@ -36,10 +56,22 @@ def expand(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Metadata:
+    """What is known of some units. ``targets`` is None where their labels are the targets."""
+
+    ids: np.ndarray
+    patients: np.ndarray
+    own_sites: np.ndarray
+    targets: np.ndarray | None
+    covariates: pd.DataFrame
+
+
+@dataclass(frozen=True)
 class Units:
     """Ranges of samples that share a label and a site: single patches, or whole slides.
 
-    ``views`` read the same samples; all but the first are augmented copies of frozen features.
+    ``views`` read the same samples; all but the first are augmented copies of frozen features. ``labels`` are
+    the target's strata, ``sites`` the domains, and ``rows`` each unit's place in ``metadata``.
     """
 
     views: Sequence[Reader]
@@ -47,14 +79,15 @@ class Units:
     counts: np.ndarray
     labels: np.ndarray
     sites: np.ndarray
+    metadata: Metadata
+    rows: np.ndarray
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def take(self, which: np.ndarray) -> "Units":
-        return Units(
-            self.views, self.starts[which], self.counts[which], self.labels[which], self.sites[which]
-        )
+        taken = (column[which] for column in (self.starts, self.counts, self.labels, self.sites))
+        return Units(self.views, *taken, self.metadata, self.rows[which])  # type: ignore[arg-type, call-arg]
 
     def cells(self) -> Iterator[tuple[int, int, np.ndarray]]:
         """Each site and class, in order, with the indices of its units."""
@@ -73,7 +106,7 @@ class Units:
             taken[members] = share_evenly(sizes[members], quota, rng)
         chosen = np.flatnonzero(taken)
         chosen = chosen[np.argsort(self.sites[chosen], kind="stable")]
-        if whole or not len(chosen):
+        if whole or not len(chosen) or self.counts.max() == 1:
             return self.take(chosen)
         offsets = [np.sort(rng.choice(self.counts[unit], taken[unit], replace=False)) for unit in chosen]
         singles = self.take(np.repeat(chosen, taken[chosen]))

@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,13 +16,34 @@ _LIBRARIES = ("builtins", "abc", "typing", "dgpath", "torch")
 
 
 def source_key(plugin: Configurable) -> str:
-    """Changes with the code of the plugin, its bases and parts, and what they use from their package."""
-    bases = [cls for cls in type(plugin).__mro__ if cls.__module__.split(".")[0] not in _LIBRARIES]
+    """Changes with the code of the plugin, its bases and parts, and with the files that its options name."""
     parts = [getattr(plugin, key) for key, field in fields_of(type(plugin)).items() if field.option.is_part]
-    return digest([[_class_key(cls) for cls in bases], [source_key(part) for part in parts]])
+    files = [file_digest(path) for path in option_files(plugin)]
+    return digest(
+        [[class_key(cls) for cls in own_bases(plugin)], [source_key(part) for part in parts], *files]
+    )
 
 
-def _class_key(cls: type) -> Any:
+def own_bases(plugin: Configurable) -> list[type]:
+    return [cls for cls in type(plugin).__mro__ if cls.__module__.split(".")[0] not in _LIBRARIES]
+
+
+def option_files(plugin: Configurable) -> list[Path]:
+    """The files that the plugin's own options name."""
+    own = [value for key, value in plugin.options.items() if not fields_of(type(plugin))[key].option.is_part]
+    return [Path(text).expanduser() for text in _texts(own) if os.path.isfile(os.path.expanduser(text))]  # noqa: PTH111, PTH113 (these take any text)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _texts(member)
+
+
+def class_key(cls: type) -> Any:
+    """The class's file and those of its package that it uses, or else its bytecode."""
     module = sys.modules.get(cls.__module__)
     if module is None or cls.__module__ == "__main__" or not getattr(module, "__file__", None):
         return _live_key(cls, set())

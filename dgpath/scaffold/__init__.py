@@ -24,6 +24,8 @@ _USES = {
     "transform": "bench --algo erm+{} --backbone cnn3",
     "aggregator": "bench --algo erm --backbone cnn3 --aggregator {}",
     "dataset": "inspect {}",
+    "protocol": "bench --algo erm --backbone cnn3 --protocol {}",
+    "adapter": "bench --algo erm --backbone cnn3 --local-labels 5 --adapter {}",
 }
 
 

@@ -84,6 +84,26 @@ def gives_attention(subject: Subject) -> None:
     )
 
 
+def pools_to_one_vector(subject: Subject) -> None:
+    """`pool` must give one finite vector as wide as the features, whatever the order of the patches."""
+    features = _bags()[0].numpy()
+    first, second = (subject.make().pool(each) for each in (features, features[::-1].copy()))
+    require(
+        np.shape(first) == (WIDTH,) and np.isfinite(first).all(),
+        f"It gave {shape_of(first)}, not {WIDTH} finite numbers. Reduce over axis 0.",
+    )
+    require(np.allclose(first, second, atol=1e-5), "The same patches in another order gave another vector.")
+
+
+def keeps_a_single_patch(subject: Subject) -> None:
+    """A slide of one patch must pool to that patch, since pooled slides are stored as such."""
+    patch = _bags()[0, :1].numpy()
+    require(
+        np.allclose(subject.make().pool(patch), patch[0], atol=1e-5), "It changed a lone patch's features."
+    )
+
+
+FEATURE_POOLING_CHECKS = (pools_to_one_vector, keeps_a_single_patch)
 CHECKS = (gives_probabilities, follows_its_patches, ignores_patch_order)
 POOLING_CHECKS = (learns_a_toy_task, is_deterministic, ignores_padding, gives_attention)
 

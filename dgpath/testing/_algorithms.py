@@ -50,7 +50,7 @@ def resumes_exactly(subject: Subject) -> None:
             run = start(subject, toy)
             fresh = _plain_attributes(run.model.algorithm)
             with suppress(_InterruptedError):
-                run.train(Checkpoint(path, math.inf, _interrupt_after(run.model._train.steps * 2 // 5)))
+                run.train(Checkpoint(path, math.inf, _interrupt_after(run.model.options.steps * 2 // 5)))
             lost |= {
                 key
                 for key, value in _plain_attributes(run.model.algorithm).items()
@@ -71,6 +71,17 @@ def survives_a_missing_class(subject: Subject) -> None:
     samples, labels, sites = toy_for(subject)
     for kept in ((labels != 0) | (sites != 0), labels != 1):
         _survive(subject, (samples[kept], labels[kept], sites[kept]))
+
+
+def survives_uneven_sites(subject: Subject) -> None:
+    """With `takes_uneven_sites`, a site may have one class, one sample in a batch, or none."""
+    if not subject.make().takes_uneven_sites:
+        raise SkipTest("its studies keep a batch's sites equal")
+    samples, labels, sites = toy_for(subject, sites=8)
+    kept = (sites < 2) | (labels == 0)
+    start(
+        subject, (samples[kept], labels[kept], sites[kept]), _STEPS_TO_SURVIVE, evaluations=1, batch_size=2
+    ).train().logits()
 
 
 def survives_two_sites(subject: Subject) -> None:
@@ -104,7 +115,7 @@ def differs_from_erm(subject: Subject) -> None:
     adds_settings = cls.transforms or cls.defaults
     require(
         adds_settings and np.allclose(_losses(own), _losses(plain), rtol=_SAME_UPDATE),
-        f"After {own.model._train.steps} steps it has ERM's weights, so what it adds has no gradient. Look "
+        f"After {own.model.options.steps} steps it has ERM's weights, so what it adds has no gradient. Look "
         "for .detach(), .item(), torch.no_grad(), a weight of 0, or torch.autograd.grad without "
         "create_graph=True. If a warm-up is longer than that, make it a share of self.task.steps or shorten "
         "it in check_settings.",
@@ -129,6 +140,7 @@ CHECKS = (
     is_deterministic,
     resumes_exactly,
     survives_a_missing_class,
+    survives_uneven_sites,
     survives_two_sites,
     survives_one_site,
     takes_its_inputs,

@@ -14,11 +14,21 @@ import dgpath
 from dgpath.errors import InputError
 from dgpath.plugin.base import Plugin
 from dgpath.plugin.registry import registry
-from dgpath.testing import _aggregators, _algorithms, _backbones, _datasets, _losses, _samplers, _transforms
+from dgpath.testing import (
+    _adapters,
+    _aggregators,
+    _algorithms,
+    _backbones,
+    _datasets,
+    _losses,
+    _protocols,
+    _samplers,
+    _transforms,
+)
 from dgpath.testing._options import has_sound_options
 from dgpath.testing._subject import CheckFailed, Subject, seed
 from dgpath.testing._toys import ToyBackbone, ToyPooling
-from dgpath.training.aggregator import BagPooling
+from dgpath.training.aggregator import BagPooling, FeaturePooling
 from dgpath.training.options import TrainOptions
 from dgpath.training.runtime import Runtime
 
@@ -31,7 +41,10 @@ CHECKS: dict[str, tuple[Callable[[Subject], None], ...]] = {
     "transform": _transforms.CHECKS,
     "aggregator": _aggregators.CHECKS,
     "pooling": _aggregators.POOLING_CHECKS,
+    "feature pooling": _aggregators.FEATURE_POOLING_CHECKS,
     "dataset": _datasets.CHECKS,
+    "protocol": _protocols.CHECKS,
+    "adapter": _adapters.CHECKS,
 }
 
 
@@ -99,7 +112,8 @@ def checks_for(plugin: type[Plugin] | str, settings: Mapping[str, Any] | None = 
             if settings:  # A wrong setting is the caller's mistake, and fails no check.
                 subject.make()
                 TrainOptions(**subject.training())
-        functions = CHECKS["pooling" if issubclass(cls, BagPooling) else cls.kind]
+        poolings = {BagPooling: "pooling", FeaturePooling: "feature pooling"}
+        functions = CHECKS[next((name for base, name in poolings.items() if issubclass(cls, base)), cls.kind)]
         checks += [Check(subject, function) for function in (has_sound_options, *functions)]
     return checks
 

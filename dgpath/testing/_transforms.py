@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dgpath.testing._subject import Subject, require, require_repeatable, seed, shape_of
 from dgpath.testing._toys import CLASSES, stained_patches
-from dgpath.training.model import load_state
+from dgpath.training.state import load_state
 
 _COUNT, _SIDE = 24, 32
 

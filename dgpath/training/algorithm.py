@@ -2,24 +2,27 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from dgpath.plugin.base import Plugin
+from dgpath.targets import Target
 from dgpath.training.batch import Batch, Output
 from dgpath.training.network import Network
-
-if TYPE_CHECKING:
-    from dgpath.training.source_data import SourceData
+from dgpath.training.source_data import SourceData
 
 InputKind = Literal["pixels", "features", "bags"]
 
 
 @dataclass(frozen=True)
 class Task:
-    """What is known before the data. ``input_shape`` is (3, H, W) or (D,); sites are source sites."""
+    """What is known before the data. ``input_shape`` is (3, H, W) or (D,); sites are source domains.
+
+    ``num_classes`` counts the values of a batch's ``labels``. ``penalty`` is the λ of an L2 penalty
+    λ/2·|W|² beside the mean loss, where a linear head has one.
+    """
 
     num_classes: int
     num_sites: int
@@ -28,6 +31,13 @@ class Task:
     lr: float
     weight_decay: float
     seed: int
+    target: Target | None = None
+    penalty: float | None = None
+
+    @property
+    def num_outputs(self) -> int:
+        """The width of the logits."""
+        return self.target.width if self.target else self.num_classes
 
 
 class Algorithm(Plugin, nn.Module):
@@ -47,21 +57,28 @@ class Algorithm(Plugin, nn.Module):
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Settings for its arms, as in a study file (``{"train.swad": True}``). The user's own come first."""
 
+    tasks: ClassVar[tuple[str, ...]] = ("classification",)
+    """The kinds of target that it works with. For others, take the loss from `Batch.loss`."""
+    takes_uneven_sites: ClassVar[bool] = False
+    """Whether a batch's sites may differ in size, or be absent. If not, the study keeps them equal."""
+    on_features: ClassVar[str | None] = None
+    """The algorithm that stands in for this one on imported or pooled features."""
+
     task: Task
 
     def build(self) -> None:
         """Create modules and buffers. ``self.task`` is set; dgpath moves them to the device afterwards."""
 
-    def fit(self, data: "SourceData") -> None:
+    def prepare(self, data: SourceData) -> None:
+        """Fit anything, such as a scaling, into buffers before training. They are saved with the model."""
+
+    def fit(self, data: SourceData) -> None:
+        """Learn from the source sites, in any way."""
         raise NotImplementedError
 
     def forward(self, inputs: Tensor) -> Output:
         """Features and logits, whose softmax is the predicted probability."""
         raise NotImplementedError
-
-    def _attach(self, task: Task, make_network: Callable[[], Network]) -> None:
-        self.task = task
-        self.build()
 
 
 class StepAlgorithm(Algorithm):
@@ -90,6 +107,9 @@ class StepAlgorithm(Algorithm):
         self.optimizer.step()
         return loss
 
+    def finish(self, data: SourceData) -> None:
+        """Adjust the selected weights, as with a calibration on `SourceData.validation`. Called once."""
+
     def forward(self, inputs: Tensor) -> Output:
         return self.network(inputs)
 
@@ -98,17 +118,22 @@ class StepAlgorithm(Algorithm):
         settings = {"lr": self.task.lr, "weight_decay": self.task.weight_decay, **settings}
         return torch.optim.AdamW(parameters, fused=True, **settings)
 
-    def _attach(self, task: Task, make_network: Callable[[], Network]) -> None:
-        # The network comes first, so that every arm draws the same initial weights.
-        self.network = make_network()
-        self.step = 0
-        super()._attach(task, make_network)
-        if not hasattr(self, "optimizer"):
-            groups = (group for optimizer in optimizers_of(self) for group in optimizer.param_groups)
-            taken = {parameter for group in groups for parameter in group["params"]}
-            self.optimizer = self.make_optimizer(
-                p for p in self.parameters() if p.requires_grad and p not in taken
-            )
+
+def attach(algorithm: Algorithm, task: Task, make_network: Callable[[], Network]) -> None:
+    """Give an algorithm its task, network and optimiser, and build it."""
+    algorithm.task = task
+    if not isinstance(algorithm, StepAlgorithm):
+        algorithm.build()
+        return
+    # The network comes first, so that every arm draws the same initial weights.
+    algorithm.network, algorithm.step = make_network(), 0
+    algorithm.build()
+    if not hasattr(algorithm, "optimizer"):
+        groups = (group for optimizer in optimizers_of(algorithm) for group in optimizer.param_groups)
+        taken = {parameter for group in groups for parameter in group["params"]}
+        algorithm.optimizer = algorithm.make_optimizer(
+            p for p in algorithm.parameters() if p.requires_grad and p not in taken
+        )
 
 
 def optimizers_of(algorithm: Algorithm) -> list[torch.optim.Optimizer]:

@@ -1,6 +1,7 @@
 """All that is known about a model apart from its weights."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 Spec = dict[str, Any]
@@ -21,6 +22,8 @@ class ModelCard:
 
     A model of imported features has no ``backbone`` or ``geometry``. ``feature_width`` is set where
     training saw features, frozen or imported. ``mpp`` is the patches' resolution before any resize.
+    ``classes`` name the target's outputs, and ``domains`` are what the ``sites`` trained as. A new field
+    needs a default that describes the models saved before it.
     """
 
     classes: list[str]
@@ -38,6 +41,21 @@ class ModelCard:
     mpp: float | None = None
     tiling: Spec | None = None
     synthetic: bool = False
+    target: Spec | None = None
+    domains: list[str] | None = None
+    tune: str | None = None
+    adapters: list[Spec] = field(default_factory=list)
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "ModelCard":
+        """The card in a ``model.json``, which may lack later fields or have unknown ones."""
+        geometry = stored.get("geometry") and Geometry(**_known(Geometry, stored["geometry"]))
+        return cls(**_known(cls, stored) | {"geometry": geometry})
+
+    @property
+    def is_partly_tuned(self) -> bool:
+        return self.tune not in (None, "full", "frozen")
 
     @property
     def is_frozen(self) -> bool:
@@ -49,3 +67,7 @@ class ModelCard:
         if self.mpp is None or self.geometry is None:
             return None
         return self.mpp * (self.geometry.crop or self.geometry.patch_size) / self.geometry.input_size
+
+
+def _known(cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {each.name: stored[each.name] for each in fields(cls) if each.name in stored}

@@ -1,6 +1,8 @@
 """An interrupted run's state. Batches and random draws follow from the step, so the step is all they need."""
 
 import time
+import zipfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,19 @@ import torch
 
 from dgpath.files import atomic_path
 from dgpath.training.algorithm import StepAlgorithm, optimizers_of
-from dgpath.training.model import load_state
 from dgpath.training.selection import KeepLast
+from dgpath.training.state import changing_state, load_state
 
 CHECKPOINT_FORMAT = 1
+
+
+def _is_sound(path: Path) -> bool:
+    """torch writes a zip file with a CRC for each record, but does not check them."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        return False
 
 
 class Checkpoint:
@@ -24,32 +35,33 @@ class Checkpoint:
         self._path, self._seconds, self._at_boundary = path, seconds, at_boundary
         self._saved_at = time.monotonic()
 
-    def restore(self, algorithm: StepAlgorithm, keeper: KeepLast, log: dict[str, Any]) -> None:
-        if not self._path.exists():
+    def restore(self, algorithm: StepAlgorithm, rule: KeepLast, log: dict[str, Any]) -> None:
+        """Go on from the file. Without one, or with a damaged one, training starts again."""
+        if not _is_sound(self._path):
             return
         device = next(algorithm.parameters()).device
         state = torch.load(self._path, map_location=device, weights_only=True)
         if state["format"] != CHECKPOINT_FORMAT:
             raise RuntimeError(f"{self._path} comes from a newer dgpath")
-        load_state(algorithm, state["algorithm"])
+        load_state(algorithm, algorithm.state_dict() | state["algorithm"])
         for optimizer, saved in zip(optimizers_of(algorithm), state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
         algorithm.step = state["step"]
-        keeper.state = state["keeper"]
+        rule.state = state["keeper"]
         log.update(state["log"])
 
-    def after_step(self, algorithm: StepAlgorithm, keeper: KeepLast, log: dict[str, Any]) -> None:
+    def after_step(self, algorithm: StepAlgorithm, rule: KeepLast, log: dict[str, Any]) -> None:
         def save() -> None:
             state = {
                 "format": CHECKPOINT_FORMAT,
                 "step": algorithm.step,
-                "algorithm": algorithm.state_dict(),
+                "algorithm": changing_state(algorithm),
                 "optimizers": [optimizer.state_dict() for optimizer in optimizers_of(algorithm)],
-                "keeper": keeper.state,
+                "keeper": rule.state,
                 "log": log,
             }
-            with atomic_path(self._path) as partial:
-                torch.save(state, partial)
+            with atomic_path(self._path) as partial, partial.open("wb") as file:
+                torch.save(state, file)
             self._saved_at = time.monotonic()
 
         if time.monotonic() - self._saved_at >= self._seconds:

@@ -1,12 +1,13 @@
 """Training on arrays, through the code that studies run. For checks, tests and benchmarks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from dgpath.data.samples import Units, starts_of
+from dgpath.data.samples import ArrayReader, Metadata, Units, starts_of
+from dgpath.targets import Target
 from dgpath.training.aggregator import Aggregator
 from dgpath.training.algorithm import Algorithm
 from dgpath.training.backbone import Backbone
@@ -20,14 +21,6 @@ from dgpath.training.transform import Transform
 _VALIDATE_EVERY = 5
 
 
-@dataclass(frozen=True)
-class ArrayReader:
-    samples: np.ndarray
-
-    def read(self, positions: np.ndarray) -> np.ndarray:
-        return self.samples[positions]
-
-
 def prepare(
     algorithm: Algorithm,
     samples: np.ndarray,
@@ -39,21 +32,26 @@ def prepare(
     aggregator: Aggregator | None = None,
     seed: int = 0,
     runtime: Runtime | None = None,
+    target: Target | None = None,
+    targets: np.ndarray | None = None,
     **train: Any,
 ) -> tuple[Model, SourceData]:
     """A fresh model, with its own copy of each plugin, and its data for `fit`. One row in five validates.
 
     ``samples`` are uint8 (N, H, W, 3) for a ``backbone``, float32 (N, D), or float32 bags (N, bag, D).
+    With a ``target`` that is not a class, ``labels`` are its strata and ``targets`` what it encodes.
     """
     runtime = runtime or Runtime()
+    train = {"lr": 1e-3, "balance": "classes" if algorithm.takes_uneven_sites else "both", **train}
     card = ModelCard(
-        classes=[str(label) for label in range(labels.max() + 1)],
+        classes=target.output_names if target else [str(label) for label in range(labels.max() + 1)],
+        target=target.spec if target else None,
         sites=[str(site) for site in range(sites.max() + 1)],
         labels="slide" if samples.ndim == 3 else "patch",
         algorithm=algorithm.spec,
         aggregator=aggregator.spec if aggregator else {"name": "mean"},
         transforms=[transform.spec for transform in transforms],
-        train=TrainOptions(**{"lr": 1e-3, **train}).options,
+        train=TrainOptions(**train).options,
         seed=seed,
         precision=runtime.precision,
         backbone=backbone.spec if backbone else None,
@@ -62,7 +60,11 @@ def prepare(
     )
     counts = np.full(len(samples), samples.shape[1] if samples.ndim == 3 else 1)
     rows = samples.reshape(-1, samples.shape[2]) if samples.ndim == 3 else samples
-    units = Units([ArrayReader(rows)], starts_of(counts), counts, labels, sites)
+    numbers = np.arange(len(samples))
+    metadata = Metadata(
+        numbers.astype(str).astype(object), numbers, sites, targets, pd.DataFrame(index=numbers)
+    )
+    units = Units([ArrayReader(rows)], starts_of(counts), counts, labels, sites, metadata, numbers)
     validates = np.zeros(len(units), bool)
     for _, _, members in units.cells():
         validates[members[_VALIDATE_EVERY - 1 :: _VALIDATE_EVERY]] = True

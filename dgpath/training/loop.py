@@ -10,7 +10,8 @@ from dgpath.training.algorithm import StepAlgorithm, optimizers_of
 from dgpath.training.checkpoint import Checkpoint
 from dgpath.training.model import Model
 from dgpath.training.options import TrainOptions
-from dgpath.training.selection import KeepAverage, KeepBest, KeepLast
+from dgpath.training.penalty import penalise
+from dgpath.training.selection import KeepAverage, KeepBest, KeepLast, KeepTail
 from dgpath.training.source_data import SourceData
 from dgpath.training.validation import Validation, validate
 
@@ -36,20 +37,24 @@ def fit(
     checkpoint: Checkpoint | None = None,
 ) -> Fit:
     """Train in place. ``stop`` ends early, on the schedule of a whole run."""
-    algorithm, options = model.algorithm, model._train
-    model.train()
+    algorithm, options = model.algorithm, model.options
+    model.runtime.reseed(model.card.seed, "prepare")
+    algorithm.prepare(data)
+    model.to(model.runtime.device).train()
     if not isinstance(algorithm, StepAlgorithm):
-        model._runtime.reseed(model._card.seed, "fit")
+        model.runtime.reseed(model.card.seed, "fit")
         algorithm.fit(data)
-        model.to(model._runtime.device).eval()
+        model.to(model.runtime.device).eval()
         return Fit([], None, validate(algorithm, data))
 
     if options.compile:
         algorithm.network.extractor.compile()
-    keeper = _keeper(algorithm, options, keep_best)
+    if options.head == "linear" and options.penalty:
+        penalise(algorithm, options.penalty)
+    rule = _selection_rule(algorithm, options, keep_best, data.has_validation)
     log: dict[str, Any] = {"history": [], "read": [], "unread": []}
     if checkpoint:
-        checkpoint.restore(algorithm, keeper, log)
+        checkpoint.restore(algorithm, rule, log)
     stop = stop or options.steps
     validate_at = {
         math.ceil(options.steps * n / options.evaluations) for n in range(1, options.evaluations + 1)
@@ -58,21 +63,24 @@ def fit(
         _set_rates(algorithm, rate_factor(options, algorithm.step))
         log["unread"].append(algorithm.update(batch).detach())
         algorithm.step += 1
-        keeper.after_step()
+        rule.after_step()
         if algorithm.step % _STEPS_PER_READ == 0 or algorithm.step in validate_at:
             _read_losses(log, algorithm.step)
         if algorithm.step in validate_at:
-            _evaluate(algorithm, data, keeper, log)
+            _evaluate(algorithm, data, rule, log)
         data.progress(algorithm.step / stop)
         if checkpoint and algorithm.step < stop:
-            checkpoint.after_step(algorithm, keeper, log)
+            checkpoint.after_step(algorithm, rule, log)
 
-    selected = keeper.finish(stop)
+    selected = rule.finish(stop)
     model.eval().zero_grad()
     known = next((entry for entry in log["history"] if entry["step"] == selected), None)
-    if options.swad or known is None or known["validation"] is None:
-        return Fit(log["history"], selected, validate(algorithm, data))
-    return Fit(log["history"], selected, Validation(known["validation"], known["validation_loss"]))
+    if options.swad or options.average_last or known is None or known["validation"] is None:
+        validation = validate(algorithm, data)
+    else:
+        validation = Validation(known["validation"], known["validation_loss"])
+    algorithm.finish(data)  # Last, so that no trial is ranked by data that this has fitted.
+    return Fit(log["history"], selected, validation)
 
 
 def rate_factor(options: TrainOptions, step: int) -> float:
@@ -84,9 +92,15 @@ def rate_factor(options: TrainOptions, step: int) -> float:
     return 0.5 * (1 + math.cos(math.pi * (step + 1 - warm_up) / (options.steps + 1 - warm_up)))
 
 
-def _keeper(algorithm: StepAlgorithm, options: TrainOptions, keep_best: bool) -> KeepLast:
+def _selection_rule(
+    algorithm: StepAlgorithm, options: TrainOptions, keep_best: bool, validates: bool
+) -> KeepLast:
+    if options.swad and not validates:
+        return KeepTail(algorithm.network, options.steps // 2)
     if options.swad:
         return KeepAverage(algorithm.network, options.swad_patience, options.swad_tolerance)
+    if options.average_last:
+        return KeepTail(algorithm.network, int(options.steps * (1 - options.average_last)))
     return KeepBest(algorithm) if keep_best else KeepLast(algorithm)
 
 
@@ -107,7 +121,7 @@ def _read_losses(log: dict[str, Any], step: int) -> None:
     log["unread"] = []
 
 
-def _evaluate(algorithm: StepAlgorithm, data: SourceData, keeper: KeepLast, log: dict[str, Any]) -> None:
+def _evaluate(algorithm: StepAlgorithm, data: SourceData, rule: KeepLast, log: dict[str, Any]) -> None:
     try:
         validation = validate(algorithm, data)
     except FloatingPointError as error:
@@ -119,4 +133,4 @@ def _evaluate(algorithm: StepAlgorithm, data: SourceData, keeper: KeepLast, log:
     )
     log["read"] = []
     if validation:
-        keeper.after_validation(algorithm.step, validation)
+        rule.after_validation(algorithm.step, validation)

@@ -1,8 +1,10 @@
-"""A whole model, from patches to probabilities, and its two files."""
+"""A whole model, from patches to predictions."""
 
-import os
-from dataclasses import asdict
+import copy
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -10,144 +12,256 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-import dgpath
 from dgpath.errors import InputError
-from dgpath.files import atomic_path, read_versioned_json, write_json
-from dgpath.plugin.base import from_spec
-from dgpath.training.aggregator import Aggregator, BagPooling
-from dgpath.training.algorithm import Algorithm, StepAlgorithm, Task
+from dgpath.plugin.base import fields_of, from_spec
+from dgpath.targets import Classification, Target, target_from_spec
+from dgpath.training.aggregator import Aggregator, BagPooling, FeaturePooling
+from dgpath.training.algorithm import Algorithm, Task, attach
 from dgpath.training.backbone import measure_width
 from dgpath.training.batch import Output
-from dgpath.training.card import Geometry, ModelCard
+from dgpath.training.card import ModelCard
 from dgpath.training.encoder import FrozenEncoder, build_backbone
+from dgpath.training.model_files import BACKBONE_FILE, copy_file, read_model, write_model
 from dgpath.training.network import Network, feature_mlp
 from dgpath.training.options import TrainOptions
-from dgpath.training.pipeline import FeatureScaler, PixelPipeline
+from dgpath.training.pipeline import FEATURE_CHUNK, FeatureScaler, PixelPipeline
 from dgpath.training.runtime import Runtime, choose_device, has_bfloat16
-from dgpath.training.weights import plain_tensors
+from dgpath.training.state import load_state, save_tensors
+from dgpath.training.tuning import apply_tune
 
-MODEL_FORMAT = 1
-CARD_FILE, WEIGHTS_FILE, BACKBONE_FILE = "model.json", "model.safetensors", "backbone.safetensors"
-FEATURE_CHUNK = 4096  # rows of features in one forward pass
+_LEAST_PROBABILITY = 1e-12
+
+
+class Scored(NamedTuple):
+    """A row for each slide or patch: its prediction, the logits behind that, and the features it goes by."""
+
+    values: np.ndarray
+    logits: np.ndarray
+    descriptors: np.ndarray
+
+
+class SlideScore(NamedTuple):
+    """A slide's prediction (outputs,); its patches' (N, outputs), or their attention (N,); and its row."""
+
+    probabilities: np.ndarray
+    patches: np.ndarray | None
+    attention: np.ndarray | None
+    scored: Scored
 
 
 class Model(nn.Module):
     """A trained model with its classes, resolution and preprocessing. For research, not for diagnosis.
 
-    Get one from `load_model`.
+    Get one from `load_model`. ``card`` says how it was made, and ``summary`` what its sources were like.
     """
 
     def __init__(self, card: ModelCard, runtime: Runtime, backbone_weights: Path | None = None) -> None:
         super().__init__()
-        self._card, self._runtime, self._backbone_weights = card, runtime, backbone_weights
-        self._train = TrainOptions(**card.train)
-        self._aggregator: Aggregator = from_spec("aggregator", card.aggregator)
+        self.card, self.runtime, self._backbone_weights = card, runtime, backbone_weights
+        known = fields_of(TrainOptions)
+        self.options = TrainOptions(**{key: value for key, value in card.train.items() if key in known})
+        self.target: Target = target_from_spec(card.target) if card.target else Classification(card.classes)
+        self.aggregator: Aggregator = from_spec("aggregator", card.aggregator)
+        self.bag_size = self.aggregator.bag_size if isinstance(self.aggregator, BagPooling) else None
+        self.chunk_size = runtime.chunk_size(card.geometry.input_size) if card.geometry else FEATURE_CHUNK
+        self.summary: dict[str, np.ndarray] | None = None
         self._backbone = from_spec("backbone", card.backbone) if card.backbone else None
         # A tuple keeps the frozen backbone out of the state: many models share its file.
         self._encoder: tuple[FrozenEncoder] | None = None
-        self.pixels = None
+        self._untuned: set[str] = set()
+        self.pixels: PixelPipeline | None = None
         if card.geometry and self._backbone:
             transforms = [from_spec("transform", spec) for spec in card.transforms]
             self.pixels = PixelPipeline(
                 card.geometry.crop, card.geometry.input_size, transforms, self._backbone
             )
-        self.scaler = FeatureScaler(card.feature_width) if card.feature_width else None
+        self.scaler: FeatureScaler | None = FeatureScaler(card.feature_width) if card.feature_width else None
         self.algorithm: Algorithm = from_spec("algorithm", card.algorithm)
         runtime.reseed(card.seed, "initial weights")
-        self.algorithm._attach(self._task(), self._make_network)
+        attach(self.algorithm, self._task(), self._make_network)
+        self.adapters = nn.ModuleList(from_spec("adapter", spec) for spec in card.adapters)
         self.to(runtime.device)
 
     @property
     def classes(self) -> list[str]:
-        """The names of the probabilities' columns."""
-        return list(self._card.classes)
+        """The names of a prediction's columns."""
+        return list(self.card.classes)
 
     @property
     def mpp(self) -> float | None:
         """The resolution that patches should have, in µm/px, where it is known."""
-        return self._card.mpp
+        return self.card.mpp
 
     @property
     def patch_size(self) -> int | None:
         """The side that patches should have, in pixels. Others are resized to it."""
-        return self._card.geometry.patch_size if self._card.geometry else None
+        return self.card.geometry.patch_size if self.card.geometry else None
+
+    @property
+    def takes_bags(self) -> bool:
+        """Whether it was trained on whole slides, not on their patches."""
+        return isinstance(self.aggregator, BagPooling | FeaturePooling)
 
     def predict(self, samples: np.ndarray) -> np.ndarray:
-        """Probabilities (N, classes) of uint8 RGB patches (N, H, W, 3), or of features (N, D)."""
-        outputs = [self._infer_singly(self._as_tensor(chunk)) for chunk in self._chunks(samples)]
-        return torch.cat([output.logits for output in outputs]).softmax(1).cpu().numpy()
+        """Predict each sample alone.
+
+        Args:
+            samples: uint8 RGB patches (N, H, W, 3), or features (N, D).
+
+        Returns:
+            Probabilities (N, classes); or numbers or risks (N, 1).
+        """
+        return np.concatenate([self.score_samples(chunk).values for chunk in self._chunks(samples)])
 
     def predict_slide(self, samples: np.ndarray) -> np.ndarray:
-        """Probabilities (classes,) of the slide that these patches or features come from."""
-        if self._bag_size is None:
-            return self._aggregator.aggregate(self.predict(samples))
-        bag = torch.cat([self.eval()._encode(self._as_tensor(chunk)) for chunk in self._chunks(samples)])
-        return self._infer(bag[None]).logits.softmax(1)[0].cpu().numpy()
+        """Predict the slide that ``samples``, as for `predict`, come from: (classes,) or (1,)."""
+        return self.score_bag(self._chunks(samples)).probabilities
 
     def save(self, folder: str | Path) -> None:
         """Write ``model.json`` and safetensors files that need nothing outside ``folder``."""
-        shared = None
-        if self._card.is_frozen:
-            shared = Path(folder) / BACKBONE_FILE
-            _save_tensors(self._frozen_encoder().backbone, shared)
-        self._save(Path(folder), shared)
+        backbone = Path(folder) / BACKBONE_FILE
+        if self.card.is_frozen:
+            save_tensors(self.frozen_encoder().backbone.state_dict(), backbone)
+        elif self.card.is_partly_tuned and self._backbone_weights:
+            copy_file(self._backbone_weights, backbone)
+        self.save_beside(Path(folder), backbone if self.card.is_frozen or self._untuned else None)
 
-    def _save(self, folder: Path, frozen_backbone: Path | None) -> None:
-        _save_tensors(self, folder / WEIGHTS_FILE)
-        header = {
-            "format": MODEL_FORMAT,
-            "dgpath": dgpath.__version__,
-            "use": "Research only, not diagnosis.",
-        }
-        link = os.path.relpath(frozen_backbone, folder) if frozen_backbone else None
-        write_json(folder / CARD_FILE, {**header, **asdict(self._card), "backbone_file": link})
+    def save_beside(self, folder: Path, backbone: Path | None) -> None:
+        """Write what was trained, with a link to the file of the ``backbone`` weights that were not."""
+        state = {key: value for key, value in self.state_dict().items() if key not in self._untuned}
+        write_model(folder, self.card, state, self.summary, backbone)
 
-    @property
-    def _bag_size(self) -> int | None:
-        return self._aggregator.bag_size if isinstance(self._aggregator, BagPooling) else None
+    def restore(self, state: dict[str, Tensor]) -> None:
+        """Take the tensors that `save_beside` wrote."""
+        load_state(
+            self, {key: value for key, value in self.state_dict().items() if key in self._untuned} | state
+        )
 
-    @property
-    def _chunk_size(self) -> int:
-        geometry = self._card.geometry
-        return self._runtime.chunk_size(geometry.input_size) if geometry else FEATURE_CHUNK
+    def with_adapter(self, adapter: Any, **notes: Any) -> "Model":
+        """A model whose logits pass through the fitted ``adapter``. ``notes`` go into its card."""
+        adapted = copy.copy(self)
+        # The weights are shared, but not the list of parts.
+        vars(adapted)["_modules"] = dict(vars(self)["_modules"])
+        adapted.adapters = nn.ModuleList([*self.adapters, adapter.to(self.runtime.device)]).eval()
+        adapted.card = replace(
+            self.card, adapters=[*self.card.adapters, adapter.spec], notes=self.card.notes | notes
+        )
+        return adapted
 
-    def _prepare(self, samples: Tensor) -> Tensor:
-        """Patches, features or bags on the device → the algorithm's input."""
-        samples = self._encode(samples)
-        return self.scaler(samples) if self.scaler else samples
+    def set_penalty(self, penalty: float) -> None:
+        """Settle the linear head's L2 penalty, before training."""
+        self.options.penalty = penalty
+        self.card = replace(self.card, train=self.card.train | {"penalty": penalty})
+        self.algorithm.task = self._task()
 
-    def _encode(self, samples: Tensor) -> Tensor:
+    def calibrate(self, values: np.ndarray) -> None:
+        """Let the target see the trained model's predictions for its sources."""
+        self.target = self.target.calibrated(values)
+        self.card = replace(self.card, target=self.target.spec)
+
+    def encode(self, samples: Tensor) -> Tensor:
+        """Patches on the device → normalised images, or a frozen backbone's features. Features pass."""
         if samples.dtype != torch.uint8:
             return samples
         assert self.pixels is not None
         images = self.pixels(samples)
-        return self._frozen_encoder()(images) if self._card.is_frozen else images
+        return self.frozen_encoder()(images) if self.card.is_frozen else images
+
+    def preprocess(self, samples: Tensor) -> Tensor:
+        """Patches, features or bags on the device → the algorithm's input."""
+        samples = self.encode(samples)
+        return self.scaler(samples) if self.scaler else samples
 
     @torch.no_grad()
-    def _infer(self, samples: Tensor) -> Output:
-        if self.training:
+    def infer(self, samples: Tensor) -> Output:
+        """The algorithm's output for each sample, before any adapter. A bag model takes bags of one."""
+        self._evaluate()
+        return self._infer_encoded(self.encode(samples))
+
+    @torch.no_grad()
+    def score_samples(self, samples: Tensor) -> Scored:
+        """Each of these patches or feature vectors, on the device, as a unit of its own."""
+        self._evaluate()
+        inputs = self.encode(samples)
+        output = self._infer_encoded(inputs)
+        return self._scored(output.logits, inputs if self.scaler else output.features)
+
+    @torch.no_grad()
+    def score_bag(self, chunks: Iterable[Tensor]) -> SlideScore:
+        """One slide, from its patches or features on the device."""
+        self._evaluate()
+        encoded = map(self.encode, chunks)
+        if not self.takes_bags:
+            return self._aggregate(encoded)
+        bag = torch.cat(list(encoded))
+        if isinstance(self.aggregator, FeaturePooling):
+            scored = self.score_samples(bag.new_tensor(self.aggregator.pool(bag.cpu().numpy()))[None])
+            patches = [self._infer_encoded(chunk).logits for chunk in bag.split(FEATURE_CHUNK)]
+            return SlideScore(scored.values[0], self._decode(torch.cat(patches)), None, scored)
+        inputs = self.preprocess(bag[None])
+        output = self.algorithm(inputs)
+        if (attention := getattr(output, "attention", None)) is None and hasattr(self.algorithm, "network"):
+            attention = self.algorithm.network(inputs).attention  # type: ignore[operator]
+        scored = self._scored(output.logits, bag.mean(0, keepdim=True))
+        return SlideScore(
+            scored.values[0], None, None if attention is None else attention[0].cpu().numpy(), scored
+        )
+
+    def frozen_encoder(self) -> FrozenEncoder:
+        if self._encoder is None:
+            assert self._backbone and self.card.geometry
+            size, bfloat16 = self.card.geometry.input_size, self.runtime.precision == "bf16"
+            encoder = FrozenEncoder(self._backbone, size, self._backbone_weights, bfloat16=bfloat16)
+            self._encoder = (encoder.to(self.runtime.device),)
+        return self._encoder[0]
+
+    def _evaluate(self) -> None:
+        if self.training or self.algorithm.training or (self.pixels and self.pixels.training):
             self.eval()
-        return self.algorithm(self._prepare(samples))
 
-    def _infer_singly(self, samples: Tensor) -> Output:
-        """To a model of bags, each sample is a bag of one."""
-        return self._infer(samples if self._bag_size is None else self.eval()._encode(samples)[:, None])
+    def _infer_encoded(self, inputs: Tensor) -> Output:
+        return self.algorithm(self.preprocess(inputs if self.bag_size is None else inputs[:, None]))
 
-    @torch.no_grad()
-    def _attention(self, bag: Tensor) -> Tensor:
-        assert isinstance(self._aggregator, BagPooling) and isinstance(self.algorithm, StepAlgorithm)
-        return self._aggregator.attention(self.algorithm.network.extractor, self._prepare(bag[None]))[0]
+    def _aggregate(self, encoded: Iterable[Tensor]) -> SlideScore:
+        pieces, total = [], torch.zeros((), device=self.runtime.device)
+        for inputs in encoded:
+            output = self._infer_encoded(inputs)
+            # As lists: small tensors kept between the chunks' large ones would fragment the heap.
+            pieces += output.logits.tolist()
+            total = total + (inputs if self.scaler else output.features).sum(0)
+        logits = torch.tensor(pieces)
+        patches = self._decode(logits)
+        values = np.asarray(self.aggregator.aggregate(patches))
+        # One output is decoded by a line, so that the mean of the logits stands for the mean of the values.
+        logits = (
+            torch.tensor(values).clamp_min(_LEAST_PROBABILITY).log() if len(values) > 1 else logits.mean(0)
+        )
+        scored = self._scored(logits[None].to(total), total[None] / len(patches))
+        scored = scored if self.adapters else scored._replace(values=values[None])
+        return SlideScore(scored.values[0], patches, None, scored)
 
-    def _chunks(self, samples: np.ndarray) -> list[np.ndarray]:
+    def _scored(self, logits: Tensor, descriptors: Tensor) -> Scored:
+        for adapter in self.adapters:
+            logits = adapter(descriptors, logits)
+        return Scored(self._decode(logits), logits.float().cpu().numpy(), descriptors.cpu().numpy())
+
+    def _decode(self, logits: Tensor) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            values = self.target.decode(logits.float().cpu().numpy())
+        if not np.isfinite(values).all():
+            raise FloatingPointError("the model's predictions are not finite")
+        return values
+
+    def _chunks(self, samples: np.ndarray) -> Iterable[Tensor]:
         samples = np.asarray(samples)
         is_pixels = samples.dtype == np.uint8 and samples.ndim == 4 and samples.shape[3] == 3 and self.pixels
-        is_features = samples.dtype.kind == "f" and samples.shape[1:] == (self._card.feature_width,)
+        is_features = samples.dtype.kind == "f" and samples.shape[1:] == (self.card.feature_width,)
         if not (is_pixels or is_features) or not len(samples):
             wanted = (
-                "uint8 patches (N, H, W, 3)" if self.pixels else f"features (N, {self._card.feature_width})"
+                "uint8 patches (N, H, W, 3)" if self.pixels else f"features (N, {self.card.feature_width})"
             )
             raise InputError(f"This model takes {wanted}, not {samples.dtype} {samples.shape}.")
-        return np.split(samples, range(self._chunk_size, len(samples), self._chunk_size))
+        return map(self._as_tensor, np.split(samples, range(self.chunk_size, len(samples), self.chunk_size)))
 
     def _as_tensor(self, chunk: np.ndarray) -> Tensor:
         if chunk.dtype == np.uint8 and (side := self.patch_size) and chunk.shape[1:3] != (side, side):
@@ -156,77 +270,65 @@ class Model(nn.Module):
             )
             chunk = np.stack([np.asarray(image) for image in resized])
         tensor = torch.tensor(chunk, dtype=torch.uint8 if chunk.dtype == np.uint8 else torch.float32)
-        return self._runtime.upload(tensor)
-
-    def _frozen_encoder(self) -> FrozenEncoder:
-        if self._encoder is None:
-            assert self._backbone and self._card.geometry
-            size, bfloat16 = self._card.geometry.input_size, self._runtime.precision == "bf16"
-            encoder = FrozenEncoder(self._backbone, size, self._backbone_weights, bfloat16=bfloat16)
-            self._encoder = (encoder.to(self._runtime.device),)
-        return self._encoder[0]
+        return self.runtime.upload(tensor)
 
     def _task(self) -> Task:
-        card, train = self._card, self._train
+        card, train = self.card, self.options
         side = card.geometry.input_size if card.geometry else 0
-        shape = (card.feature_width,) if card.feature_width else (3, side, side)
         assert train.lr is not None
         return Task(
-            len(card.classes), len(card.sites), shape, train.steps, train.lr, train.weight_decay, card.seed
+            num_classes=len(self.target.stratum_names),
+            num_sites=len(card.domains or card.sites),
+            input_shape=(card.feature_width,) if card.feature_width else (3, side, side),
+            steps=train.steps,
+            lr=train.lr,
+            weight_decay=train.weight_decay,
+            seed=card.seed,
+            target=self.target,
+            penalty=train.penalty,
         )
 
     def _make_network(self) -> Network:
-        card, train = self._card, self._train
-        if card.feature_width and isinstance(self._aggregator, BagPooling):
-            return Network(
-                self._aggregator.build(card.feature_width, train.width), train.width, len(card.classes)
-            )
+        card, train, outputs = self.card, self.options, self.target.width
+        if card.feature_width and isinstance(self.aggregator, BagPooling):
+            pooling = self.aggregator.build(card.feature_width, train.width)
+            return Network(pooling, train.width, outputs, attend=self.aggregator.attend)
+        if card.feature_width and train.head == "linear":
+            return Network(nn.Linear(card.feature_width, train.width, bias=False), train.width, outputs)
         if card.feature_width:
-            return Network(
-                feature_mlp(card.feature_width, train.width, train.dropout), train.width, len(card.classes)
-            )
+            return Network(feature_mlp(card.feature_width, train.width, train.dropout), train.width, outputs)
         assert self._backbone and card.geometry
         extractor = build_backbone(self._backbone, card.geometry.input_size, self._backbone_weights)
         width = measure_width(extractor, card.geometry.input_size)
-        return Network(extractor, width, len(card.classes), bfloat16=self._runtime.precision == "bf16")
-
-
-def _save_tensors(module: nn.Module, path: Path) -> None:
-    with atomic_path(path) as partial:
-        partial.write_bytes(safetensors.torch.save(plain_tensors(module.state_dict())))
-
-
-def load_state(module: nn.Module, state: dict[str, Tensor]) -> None:
-    """`load_state_dict`, for modules whose buffers changed shape as they were fitted."""
-    for key, buffer in module.named_buffers():
-        if key in state and (buffer.shape, buffer.dtype) != (state[key].shape, state[key].dtype):
-            owner, _, name = key.rpartition(".")
-            setattr(module.get_submodule(owner), name, torch.empty_like(state[key], device=buffer.device))
-    untouched = {key: value for key, value in module.state_dict().items() if not isinstance(value, Tensor)}
-    module.load_state_dict({**untouched, **state})
+        if card.tune and card.is_partly_tuned:
+            extractor = apply_tune(self._backbone, extractor, card.tune)
+            untuned = (name for name, weight in extractor.named_parameters() if not weight.requires_grad)
+            self._untuned = {f"algorithm.network.extractor.{name}" for name in untuned}
+        return Network(extractor, width, outputs, bfloat16=self.runtime.precision == "bf16")
 
 
 def load_model(path: str | Path, *, device: str = "auto") -> Model:
-    """Load the model in a folder that holds ``model.json``. It needs no network."""
-    path = Path(path)
-    folder = path.parent if path.is_file() else path
-    if not (folder / CARD_FILE).is_file():
-        raise InputError(
-            f"{path} holds no {CARD_FILE}. Give a model's folder: final/<arm> of a study run with --final, "
-            "or a run's `folder` in results.json."
-        )
-    stored = read_versioned_json(folder / CARD_FILE, MODEL_FORMAT)
+    """Load a saved model. It needs no network.
+
+    Args:
+        path: A folder that holds ``model.json``, or that file.
+        device: ``cpu``, ``cuda``, or ``auto`` for a GPU where there is one.
+
+    Raises:
+        InputError: A file is missing, damaged, or from a later release.
+    """
+    folder = Path(path).parent if Path(path).is_file() else Path(path)
     device = choose_device(device)
     try:
-        fields = {name: stored[name] for name in ModelCard.__dataclass_fields__}
-        card = ModelCard(**{**fields, "geometry": fields["geometry"] and Geometry(**fields["geometry"])})
+        card, state, summary, backbone = read_model(folder)
         runtime = Runtime(device, card.precision if has_bfloat16(device) else "fp32")
         with runtime.applied():
-            model = Model(card, runtime, stored["backbone_file"] and folder / stored["backbone_file"])
-        load_state(model, safetensors.torch.load_file(folder / WEIGHTS_FILE))
+            model = Model(card, runtime, backbone)
+        model.restore(state)
+        model.summary = summary
         if card.is_frozen:
-            model._frozen_encoder()
-    except (OSError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
+            model.frozen_encoder()
+    except (OSError, KeyError, TypeError, AttributeError, RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(
             f"The model in {folder} is incomplete or damaged ({error}). Copy it again."
         ) from error

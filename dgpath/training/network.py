@@ -1,6 +1,6 @@
 """A feature extractor and a linear classifier."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -19,8 +19,17 @@ def autocast(inputs: Tensor, enabled: bool) -> torch.autocast:
 class Network(nn.Module):
     """``extractor`` (inputs → ``width`` features) and ``classifier``. Only the extractor runs in bfloat16."""
 
-    def __init__(self, extractor: nn.Module, width: int, num_classes: int, *, bfloat16: bool = False) -> None:
+    def __init__(
+        self,
+        extractor: nn.Module,
+        width: int,
+        num_classes: int,
+        *,
+        bfloat16: bool = False,
+        attend: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor | None]] | None = None,
+    ) -> None:
         super().__init__()
+        self._attend = attend
         self.extractor = extractor
         self.classifier = nn.Linear(width, num_classes)
         self.width = width
@@ -39,14 +48,17 @@ class Network(nn.Module):
         derivative.
         """
         with ExitStack() as stack:
-            stack.enter_context(autocast(inputs, self._autocasts))
+            if self._autocasts:
+                stack.enter_context(autocast(inputs, True))
             if self.training and not track_statistics:
                 stack.enter_context(self._untracked())
             if twice_differentiable:
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            features = self.extractor(inputs)
+            features, attention = (
+                self._attend(self.extractor, inputs) if self._attend else (self.extractor(inputs), None)
+            )
         features = features.to(self.classifier.weight.dtype)
-        return Output(features, self.classifier(features))
+        return Output(features, self.classifier(features), attention)
 
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]

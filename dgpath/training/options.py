@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from dgpath.data.batches import Balance
 from dgpath.plugin.base import Configurable
 from dgpath.plugin.options import LogUniform, option
 
@@ -14,6 +15,11 @@ class TrainOptions(Configurable):
     steps: int = option(1000, "Updates per run", ge=1)
     batch_size: int = option(
         48, "Samples per step over all source sites, rounded to what balance needs", ge=2
+    )
+    balance: Balance = option(
+        "classes",
+        "Where a site lacks a class: keep a batch's classes equal, or its sites, or its sites and then "
+        "its classes as far as can be",
     )
     lr: float | None = option(
         None,
@@ -32,7 +38,14 @@ class TrainOptions(Configurable):
     swad_tolerance: float = option(
         1.3, "Averaging ends once the loss stays above this multiple of its low", ge=1
     )
-    width: int = option(256, "Width of the trainable MLP on frozen or imported features", ge=1)
-    dropout: float = option(0.1, "Dropout in that MLP", ge=0, lt=1)
+    average_last: float = option(
+        0.0, "End with the mean weights of this last share of the steps, not with a selected step", ge=0, le=1
+    )
+    head: Literal["mlp", "linear"] = option("mlp", "What trains on frozen or imported features")
+    penalty: float | None = option(
+        None, "L2 penalty of a linear head. Default: chosen by folds of the training patients", ge=0
+    )
+    width: int = option(256, "Width of that head's hidden features", ge=1)
+    dropout: float = option(0.1, "Dropout in the MLP", ge=0, lt=1)
     views: int = option(4, "Augmented copies of frozen features for an arm with random transforms", ge=1)
     compile: bool = option(False, "Run the feature extractor through torch.compile")

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from dgpath.training.backbone import Backbone
 from dgpath.training.transform import Transform, is_fitted
 
+FEATURE_CHUNK = 4096  # rows of features in one forward pass
+
 
 class PixelPipeline(nn.Module):
     """uint8 (N, H, W, 3) → centre crop → resize → transforms → the backbone's normalisation."""
@@ -22,6 +24,7 @@ class PixelPipeline(nn.Module):
         super().__init__()
         self.crop = crop
         self.input_size = input_size
+        self.interpolation = backbone.interpolation
         self.transforms = nn.ModuleList(transforms)
         self.register_buffer("mean", torch.tensor(backbone.mean).view(1, 3, 1, 1))
         self.register_buffer("std", torch.tensor(backbone.std).view(1, 3, 1, 1))
@@ -52,9 +55,8 @@ class PixelPipeline(nn.Module):
             patches = patches[:, top : top + self.crop, left : left + self.crop]
         images = patches.permute(0, 3, 1, 2).float().div_(255)
         if images.shape[2:] != (self.input_size, self.input_size):
-            images = F.interpolate(
-                images, (self.input_size, self.input_size), mode="bilinear", antialias=True
-            )
+            size = self.input_size, self.input_size
+            images = F.interpolate(images, size, mode=self.interpolation, antialias=True).clamp_(0, 1)
         return images
 
 

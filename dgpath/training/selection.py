@@ -1,17 +1,18 @@
-"""Which weights a run ends with. A keeper watches the steps and validations, and is checkpointed."""
+"""Which weights a run ends with. A rule watches the steps and validations, and is checkpointed."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dgpath.training.state import changing_state
 from dgpath.training.validation import Validation
 
 State = dict[str, Tensor]
 
 
 def _tensors(module: nn.Module) -> State:
-    return {key: value for key, value in module.state_dict().items() if isinstance(value, Tensor)}
+    return {key: value for key, value in changing_state(module).items() if isinstance(value, Tensor)}
 
 
 class KeepLast:
@@ -90,6 +91,24 @@ class KeepAverage(KeepLast):
             return last_step
         torch._foreach_copy_(self._live, kept["mean"])
         return kept["step"]
+
+
+class KeepTail(KeepAverage):
+    """The mean of every step's weights from ``first_step`` on, whatever validation says."""
+
+    def __init__(self, module: nn.Module, first_step: int) -> None:
+        super().__init__(module, 1, 1)
+        self.state["steps_to_skip"] = first_step
+
+    def after_step(self) -> None:
+        self.state["steps_to_skip"] = self.state.get("steps_to_skip", 0) - 1
+        if self.state["steps_to_skip"] < 0:
+            super().after_step()
+
+    def finish(self, last_step: int) -> int:
+        if self.state["current"]:
+            torch._foreach_copy_(self._live, self.state["current"]["mean"])
+        return last_step
 
 
 def _merge(total: dict[str, Any] | None, part: dict[str, Any]) -> dict[str, Any]:

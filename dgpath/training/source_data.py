@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -11,25 +12,66 @@ from torch import Tensor
 from dgpath.data.batches import BalancedSampler, prefetch, read_units
 from dgpath.data.samples import Units
 from dgpath.seeding import stream
+from dgpath.targets import Target
 from dgpath.training.batch import Batch
-from dgpath.training.model import FEATURE_CHUNK, Model
+from dgpath.training.card import ModelCard
+from dgpath.training.options import TrainOptions
+from dgpath.training.pipeline import FEATURE_CHUNK, FeatureScaler, PixelPipeline
+from dgpath.training.runtime import Runtime
 
 _SCALER_SAMPLES = 4096
 _BAGS_PER_PASS = 8
 
-Staged = tuple[Tensor, Tensor, tuple[int, ...]]
+
+class Preprocessing(Protocol):
+    """The part of a model that comes before its algorithm."""
+
+    card: ModelCard
+    options: TrainOptions
+    runtime: Runtime
+    target: Target
+    pixels: PixelPipeline | None
+    scaler: FeatureScaler | None
+    bag_size: int | None
+    chunk_size: int
+
+    def preprocess(self, samples: Tensor) -> Tensor: ...
+
+
+class _Staged(NamedTuple):
+    units: Units
+    samples: Tensor
+    indices: Tensor
+    targets: Tensor | None
 
 
 class SourceData:
-    """The source sites' training and validation data, as batches on the device."""
+    """The source sites' training and validation data, as batches on the device.
+
+    ``metric`` is what validation goes by. ``seconds_waited`` is how long training has waited for data.
+    """
 
     def __init__(
-        self, model: Model, training: Units, validation: Units, report: Callable[[float], None] | None = None
+        self,
+        model: Preprocessing,
+        training: Units,
+        validation: Units,
+        report: Callable[[float], None] | None = None,
+        metric: str | None = None,
     ) -> None:
-        self._model, self._runtime, self._seed = model, model._runtime, model._card.seed
+        self._model, self._runtime, self._seed = model, model.runtime, model.card.seed
         self._training, self._validation, self._report = training, validation, report
-        self._sampler = BalancedSampler(training, model._train.batch_size, len(model.classes), self._seed)
-        self._seconds_waited = 0.0
+        self.metric = metric or model.target.verdict_metrics[0]
+        self.has_validation = len(validation) > 0
+        self.seconds_waited = 0.0
+        self._sampler = BalancedSampler(
+            training,
+            model.options.batch_size,
+            len(model.target.stratum_names),
+            self._seed,
+            model.options.balance,
+            proportional=not model.target.balances_strata,
+        )
         if model.scaler:
             rng = stream(self._seed, "scaler")
             rows = read_units(training.even_sample(_SCALER_SAMPLES, rng), rng, None, augmented=False)
@@ -41,28 +83,26 @@ class SourceData:
         The global random generators are seeded for the step as each batch is yielded.
         """
 
-        def read(job: tuple[int, np.ndarray]) -> Staged:
+        def read(job: tuple[int, np.ndarray]) -> _Staged:
             return self._stage(
                 self._training.take(job[1]), stream(self._seed, "samples", job[0]), augmented=True
             )
 
-        # Reading a few rows of features is quicker than handing them from one thread to another.
-        is_light = (
-            self._model.scaler is not None and self._model._bag_size is None and self._runtime.device == "cpu"
-        )
+        # Reading features is quicker than handing them from one thread to another.
+        is_light = self._model.scaler is not None and self._runtime.device == "cpu"
         jobs = ((step, self._sampler.units_at(step)) for step in range(start, stop))
         staged = prefetch(read, jobs, 0 if is_light else self._runtime.reader_threads)
         for step in range(start, stop):
             began = time.perf_counter()
             ready = next(staged)
-            self._seconds_waited += time.perf_counter() - began
+            self.seconds_waited += time.perf_counter() - began
             self._runtime.reseed(self._seed, "step", step)
             yield self._to_batch(ready, augment=True)
 
     def training_sample(self, limit: int) -> Batch:
         """At most ``limit`` distinct training samples, as even over sites and classes as the data allows."""
         rng = stream(self._seed, "training sample")
-        units = self._training.even_sample(limit, rng, whole=self._model._bag_size is not None)
+        units = self._training.even_sample(limit, rng, whole=self._model.bag_size is not None)
         self._runtime.reseed(self._seed, "training sample")
         return self._to_batch(self._stage(units, rng, augmented=True), augment=True)
 
@@ -76,27 +116,41 @@ class SourceData:
             self._report(share)
 
     @cached_property
-    def _staged_validation(self) -> list[Staged]:
+    def _staged_validation(self) -> list[_Staged]:
         model, rng = self._model, stream(self._seed, "validation")
-        is_bags = model._bag_size is not None
-        limit = model._train.validation_samples
+        is_bags = model.bag_size is not None
+        limit = model.options.validation_samples
         # Bags are large, so that their number is bounded by the memory they take as well.
-        limit = min(limit, max(32, 2**17 // model._bag_size)) if model._bag_size else limit
+        limit = min(limit, max(32, 2**17 // model.bag_size)) if model.bag_size else limit
         units = self._validation.even_sample(limit, rng, whole=is_bags)
-        size = _BAGS_PER_PASS if is_bags else FEATURE_CHUNK if model.scaler else model._chunk_size
+        size = _BAGS_PER_PASS if is_bags else FEATURE_CHUNK if model.scaler else model.chunk_size
         chunks = (np.arange(at, min(at + size, len(units))) for at in range(0, len(units), size))
         return [self._stage(units.take(chunk), rng, augmented=False) for chunk in chunks]
 
-    def _stage(self, units: Units, rng: np.random.Generator, *, augmented: bool) -> Staged:
-        samples = read_units(units, rng, self._model._bag_size, augmented=augmented)
-        sizes = tuple(np.unique(units.sites, return_counts=True)[1].tolist())
-        indices = np.stack([units.labels, units.sites]).astype(np.int64)
-        return self._runtime.stage(samples), self._runtime.stage(indices), sizes
+    def _stage(self, units: Units, rng: np.random.Generator, *, augmented: bool) -> _Staged:
+        stage, targets = self._runtime.stage, units.metadata.targets
+        return _Staged(
+            units,
+            stage(read_units(units, rng, self._model.bag_size, augmented=augmented)),
+            stage(np.array([units.labels, units.sites], np.int64)),
+            None if targets is None else stage(targets[units.rows]),
+        )
 
     @torch.no_grad()
-    def _to_batch(self, staged: Staged, *, augment: bool) -> Batch:
-        samples, indices, sizes = staged
-        if samples.dtype == torch.uint8 and self._model.pixels:
-            self._model.pixels.train(augment)
-        labels, sites = self._runtime.upload(indices)
-        return Batch(self._model._prepare(self._runtime.upload(samples)), labels, sites, sizes)
+    def _to_batch(self, staged: _Staged, *, augment: bool) -> Batch:
+        model, upload = self._model, self._runtime.upload
+        if staged.samples.dtype == torch.uint8 and model.pixels:
+            model.pixels.train(augment)
+        labels, sites = upload(staged.indices)
+        sizes = np.bincount(staged.units.sites)
+        return Batch(
+            model.preprocess(upload(staged.samples)),
+            labels,
+            sites,
+            tuple(sizes[sizes > 0].tolist()),
+            tuple(np.flatnonzero(sizes).tolist()),
+            model.target,
+            None if staged.targets is None else upload(staged.targets),
+            staged.units.metadata,
+            staged.units.rows,
+        )

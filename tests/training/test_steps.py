@@ -102,5 +102,5 @@ def test_the_kept_weights_are_those_of_the_best_validation():
 def test_a_last_chunk_of_one_patch_is_scored_like_the_rest():
     registry().add(TINY_PLUGIN)
     model, _ = on_pixels("erm", "tiny")
-    images = np.random.default_rng(0).integers(0, 256, (model._chunk_size + 1, 32, 32, 3), np.uint8)
+    images = np.random.default_rng(0).integers(0, 256, (model.chunk_size + 1, 32, 32, 3), np.uint8)
     np.testing.assert_allclose(model.predict(images)[-1], model.predict(images[-2:])[-1], atol=1e-6)

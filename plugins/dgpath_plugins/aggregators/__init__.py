@@ -1,6 +1,7 @@
 """Aggregators, one to a file."""
 
 PLUGINS = {
+    "pooled": "pooled:MeanFeature",
     "mean": "mean:MeanSoftmax",
     "confident": "confident:Confident",
     "majority": "majority:Majority",

@@ -5,7 +5,7 @@ from dgpath import BagPooling, option
 
 
 class ABMIL(BagPooling):
-    """Gated attention pooling (Ilse et al. 2018) over a slide's frozen or imported features.
+    """Gated attention pooling (Ilse et al. 2018, https://arxiv.org/abs/1802.04712) over a slide's features.
 
     For tasks where only a few of a slide's patches carry its label.
     """
@@ -19,8 +19,11 @@ class ABMIL(BagPooling):
         return GatedAttention(input_width, width, self.attention_width, self.dropout)
 
     def attention(self, module: nn.Module, bags: Tensor) -> Tensor:
+        return self.attend(module, bags)[1]
+
+    def attend(self, module: nn.Module, bags: Tensor) -> tuple[Tensor, Tensor]:
         assert isinstance(module, GatedAttention)
-        return module.weigh(bags)[1]
+        return module.attend(bags)
 
 
 class GatedAttention(nn.Module):
@@ -31,15 +34,15 @@ class GatedAttention(nn.Module):
         self.gate = nn.Linear(width, attention_width)
         self.score = nn.Linear(attention_width, 1, bias=False)
 
-    def weigh(self, bags: Tensor) -> tuple[Tensor, Tensor]:
-        """Bags (N, bag, D) → embeddings (N, bag, width) and weights (N, bag), which are 0 on padding."""
+    def attend(self, bags: Tensor) -> tuple[Tensor, Tensor]:
+        """Bags (N, bag, D) → features (N, width) and weights (N, bag), which are 0 on padding."""
         is_patch = bags.ne(0).any(-1)
         embeddings = self.embed(bags)
         scores = self.score(self.content(embeddings).tanh() * self.gate(embeddings).sigmoid()).squeeze(-1)
         # With -inf, the softmax of a bag that is all padding would be NaN.
         scores = scores.masked_fill(~is_patch, torch.finfo(scores.dtype).min)
-        return embeddings, scores.softmax(-1) * is_patch
+        weights = scores.softmax(-1) * is_patch
+        return (weights[:, None] @ embeddings).squeeze(1), weights
 
     def forward(self, bags: Tensor) -> Tensor:
-        embeddings, weights = self.weigh(bags)
-        return (weights[:, None] @ embeddings).squeeze(1)
+        return self.attend(bags)[0]

@@ -1,3 +1,8 @@
 """Ways to split a cohort into folds."""
 
-PLUGINS: dict[str, str] = {}
+PLUGINS = {
+    "each-site": "each_site:EachSite",
+    "site-folds": "site_folds:SiteFolds",
+    "test-sites": "external_sites:ExternalSites",
+    "split-column": "split_column:SplitColumn",
+}

@@ -7,6 +7,7 @@ import shlex
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -123,10 +124,11 @@ def _spelt_out(tree: Mapping[str, Any]) -> Tree:
 
 @dataclass(frozen=True)
 class Request:
-    """Layers of settings. Later ones win: the dataset's, the preset's, an algorithm's, the user's."""
+    """Layers of settings. Later ones win: defaults, the dataset's, the preset's, an algorithm's, the user's."""
 
     user: tuple[Tree, ...]
     dataset: Tree = field(default_factory=dict)
+    defaults: Tree = field(default_factory=dict)
 
     @classmethod
     def of(cls, study_file: Path | None, *given: Mapping[str, Any]) -> "Request":
@@ -148,19 +150,25 @@ class Request:
     def for_dataset(self, settings: Mapping[str, Any]) -> "Request":
         return replace(self, dataset=as_tree(settings))
 
+    def with_defaults(self, settings: Mapping[str, Any]) -> "Request":
+        return replace(self, defaults=merge(as_tree(settings), self.defaults))
+
+    def overruled(self, settings: Mapping[str, Any]) -> "Request":
+        return replace(self, user=(*self.user, as_tree(settings)))
+
     def settings(
         self, defaults: Mapping[str, Any] | None = None, arm: Mapping[str, Any] | None = None
     ) -> Settings:
         is_paper = merge(self.dataset, *self.user).get("study", {}).get("preset") == "paper"
         preset = as_tree(PAPER) if is_paper else {}
-        layers = self.dataset, preset, as_tree(defaults or {}), *self.user, arm or {}
+        layers = self.defaults, self.dataset, preset, as_tree(defaults or {}), *self.user, arm or {}
         return Settings(*map(_spelt_out, layers), sections=SECTIONS)
 
     def chosen(self, arm: Mapping[str, Any] | None = None) -> Settings:
         """Only what the user set."""
         return Settings(*map(_spelt_out, (*self.user, arm or {})), sections=SECTIONS)
 
-    @property
+    @cached_property
     def options(self) -> StudyOptions:
         return self.settings().build(StudyOptions)
 

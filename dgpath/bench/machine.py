@@ -1,0 +1,54 @@
+"""How a study shares out a machine."""
+
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+from dgpath.bench.arms import Arm
+from dgpath.bench.options import StudyOptions
+from dgpath.bench.request import Request
+from dgpath.executors.base import Executor
+from dgpath.executors.choose import make_executor
+from dgpath.executors.local import available_cores
+from dgpath.executors.slurm_options import SlurmOptions
+from dgpath.training.runtime import choose_device
+
+_GIB_PER_RUN = {"pixels": 6, "bags": 3, "features": 1.5}
+
+
+def study_device(request: Request) -> str:
+    options, slurm = request.options, request.settings().build(SlurmOptions)
+    if options.executor == "local":
+        return choose_device(options.device)
+    return options.device if options.device != "auto" else "cuda" if slurm.uses_gpu else "cpu"
+
+
+def worker_count(options: StudyOptions, device: str, arms: list[Arm], runs: int) -> int:
+    """One run a GPU. On a CPU, several runs side by side use the cores better than one with many threads."""
+    if options.workers:
+        return options.workers
+    if device == "cuda":
+        return max(1, min(torch.cuda.device_count(), runs))
+    needed = max(_GIB_PER_RUN[arm.recipe.inputs] for arm in arms)
+    return max(1, min(available_cores(), int(psutil.virtual_memory().total / 2**30 / needed), runs))
+
+
+def threads_per_job(options: StudyOptions, workers: int) -> int | None:
+    """From the whole plan, not from what is left of it: a CPU's sums depend on the thread count."""
+    if options.threads or options.executor == "slurm" or os.environ.get("OMP_NUM_THREADS"):
+        return options.threads
+    return max(1, available_cores() // workers)
+
+
+def executor_for(request: Request, out: Path, workers: int, threads: int | None) -> Executor:
+    options, settings = request.options, request.settings()
+    if options.executor == "slurm":
+        return make_executor("slurm", settings, workers=options.workers, log_folder=out / "logs")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible else [str(index) for index in range(torch.cuda.device_count())]
+    gpus = gpus if study_device(request) == "cuda" else []
+    return make_executor(
+        "local", settings, workers=workers, log_folder=out / "logs", threads=threads, gpus=gpus
+    )

@@ -1,0 +1,207 @@
+"""Folds, and the protocol extension point that makes them."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from dgpath.data.cleaning import spelling_key
+from dgpath.data.cohort import Cohort
+from dgpath.data.splits import DROPPED, HOLDOUT, SIDES, TEST, TRAIN, VALIDATION, groups_of, split_sources
+from dgpath.errors import InputError, unknown_name
+from dgpath.files import atomic_path, digest, is_sealed, seal
+from dgpath.plugin.base import Plugin
+from dgpath.targets import TARGETS
+
+SMALL_SITES = "small sites"
+_SIDE_OF_WORD = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("validation", "val", "valid", "dev", "tune", "tuning"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "holdout", "external"), HOLDOUT),
+}
+
+
+@dataclass(frozen=True)
+class Fold:
+    """For each of a cohort's rows, its side and the domain that it trains under. A `Splitter` makes one.
+
+    The ``sides`` are ``train``, ``validation`` and ``test`` among the sources, ``holdout``, and ``dropped``.
+    ``is_given`` says that the data itself chose who validates.
+    """
+
+    name: str
+    sides: pd.Categorical
+    domains: pd.Categorical
+    is_given: bool = False
+
+    @property
+    def is_held_out(self) -> np.ndarray:
+        return self.sides == HOLDOUT
+
+    @property
+    def is_source(self) -> np.ndarray:
+        return self.sides.isin([TRAIN, VALIDATION, TEST])
+
+    @cached_property
+    def key(self) -> str:
+        codes = hashlib.sha256(self.sides.codes.tobytes() + self.domains.codes.tobytes()).hexdigest()
+        return digest([self.name, codes, list(self.domains.categories), self.is_given])
+
+    def save(self, folder: Path) -> Path:
+        path = folder / f"{self.key}.npz"
+        if not is_sealed(path):
+            with atomic_path(path) as partial, partial.open("wb") as file:
+                np.savez_compressed(
+                    file,
+                    name=self.name,
+                    sides=self.sides.codes,
+                    domains=self.domains.codes,
+                    domain_names=self.domains.categories.to_numpy(str),
+                    is_given=self.is_given,
+                )
+            seal(path)
+        return path
+
+    @classmethod
+    def load(cls, path: Path) -> "Fold":
+        with np.load(path) as stored:
+            sides = pd.Categorical.from_codes(stored["sides"], SIDES)
+            domains = pd.Categorical.from_codes(stored["domains"], stored["domain_names"].tolist())
+            return cls(str(stored["name"]), sides, domains, bool(stored["is_given"]))
+
+
+class Splitter:
+    """A cohort as a protocol sees it, with the ways to make a `Fold` of it.
+
+    ``rows`` has ``id``, ``site``, ``patient``, ``slide``, ``stratum`` (the class, or a bin of the target) and
+    ``size``, the number of scored slides or patches that the row adds. ``large_sites`` may be held out, and
+    ``small_sites`` train as one domain. ``warnings`` are shown to the user.
+    """
+
+    def __init__(
+        self,
+        cohort: Cohort,
+        sizes: np.ndarray | int = 1,
+        min_site_size: int = 1,
+        shares: tuple[float, float] = (0.15, 0.15),
+    ) -> None:
+        self._cohort, self._shares = cohort, shares
+        self.rows = cohort.items[["id", "site", "patient", "slide"]].assign(
+            stratum=self._strata(cohort.items), size=sizes
+        )
+        totals = self.rows.groupby("site")["size"].sum()
+        self.sites: list[str] = list(totals.index)
+        large = list(totals.index[totals >= min_site_size])
+        self.large_sites: list[str] = large if len(large) >= 2 else self.sites
+        self.small_sites = [site for site in self.sites if site not in self.large_sites]
+        self.warnings: list[str] = []
+
+    def column(self, name: str) -> pd.Series:
+        """A column of the user's table, with a value for each of `rows`."""
+        return self._cohort.column(name)
+
+    def named(self, names: Iterable[str]) -> list[str]:
+        """The sites that the user means. An entry may list several, and a site's own name may hold commas."""
+        known = {spelling_key(site.replace(",", " ")): site for site in self.sites}
+        known |= {spelling_key(site): site for site in self.sites} | {site: site for site in self.sites}
+
+        def find(name: str) -> str | None:
+            return known.get(name) or known.get(spelling_key(name))
+
+        chosen = {site for name in names if (site := find(name))}
+        pieces = [piece for name in names if not find(name) for piece in name.split(",") if piece.strip()]
+        while pieces:
+            length = next((n for n in range(len(pieces), 0, -1) if find(" ".join(pieces[:n]))), 0)
+            if not length:
+                raise unknown_name("site", pieces[0].strip(), self.sites)
+            chosen.add(str(find(" ".join(pieces[:length]))))
+            pieces = pieces[length:]
+        return sorted(chosen)
+
+    def hold_out(self, held_out: Sequence[str] | np.ndarray | pd.Series, seed: int, name: str = "") -> Fold:
+        """Hold out some sites, or the rows of a boolean mask, and split the other patients.
+
+        Of the held-out rows only the patients' ids are read: those patients are dropped from the sources.
+        The fold's ``name`` is by default that of its sites.
+        """
+        is_mask = np.asarray(held_out).dtype == bool
+        is_held_out = np.asarray(held_out if is_mask else self.rows["site"].isin(list(held_out)))
+        return self._split(name, np.where(is_held_out, HOLDOUT, TRAIN).astype(object), seed)
+
+    def as_given(self, words: pd.Series, seed: int, name: str) -> Fold:
+        """The fold in which ``words`` say who trains, validates and is tested. Empty ones are left out."""
+        sides = words.str.strip().str.casefold().map(_SIDE_OF_WORD | {"": DROPPED})
+        if sides.isna().any():
+            raise InputError(
+                f"The column {words.name} holds '{words[sides.isna()].iloc[0]}'. Write train, validation or "
+                "test there, or leave the cell empty to leave the row out."
+            )
+        if empty := int((sides == DROPPED).sum()):
+            self.warnings.append(f"Left out {empty:,} rows with nothing in the column {words.name}.")
+        return self._split(name, sides.to_numpy(object, copy=True), seed)
+
+    def _split(self, name: str, sides: np.ndarray, seed: int) -> Fold:
+        items, groups = self._cohort.items, groups_of(self._cohort.items)
+        is_held_out, is_given = sides == HOLDOUT, bool((sides == VALIDATION).any())
+        for first, others in ((HOLDOUT, (TRAIN, VALIDATION)), (TRAIN, (VALIDATION,))):
+            is_shared = (groups != "") & groups.isin(groups[sides == first].unique())
+            sides[is_shared.to_numpy() & np.isin(sides, others)] = DROPPED
+        is_source = (sides == TRAIN) | (sides == VALIDATION)
+        if "split" in items and not is_given:
+            sides[is_source], is_given = items["split"].to_numpy()[is_source], True
+        elif is_source.any() and not is_given:
+            sources = items[is_source]
+            rows = sources[["site"]].assign(
+                stratum=self._strata(sources), group=groups.where(groups != "", items["id"])[is_source]
+            )
+            sides[is_source] = split_sources(
+                rows, seed, (self._shares[0], self._shares[1] * is_held_out.any())
+            )
+        is_small = items["site"].isin(self.small_sites) & is_source
+        pooled = is_small & (items["site"][is_small].nunique() > 1)
+        domains = items["site"].mask(pooled, SMALL_SITES).where(is_source, "")
+        name = name or " + ".join(sorted(items["site"][is_held_out].unique()))
+        return Fold(name, pd.Categorical(sides, SIDES), pd.Categorical(domains), is_given)
+
+    def _strata(self, rows: pd.DataFrame) -> np.ndarray:
+        target = TARGETS[self._cohort.task].of(rows)
+        return np.array(target.stratum_names, object)[target.strata(rows)]
+
+
+class Protocol(Plugin):
+    """A cohort and a seed → folds. Each fold trains one model for every arm."""
+
+    kind = "protocol"
+
+    def folds(self, cohort: Splitter, seed: int) -> Iterable[Fold]:
+        """Make each fold with ``cohort.hold_out``. No row may be held out by two of them."""
+        raise NotImplementedError
+
+
+def make_folds(protocol: Protocol, splitter: Splitter, seed: int) -> list[Fold]:
+    """The protocol's folds, refused if they could not be scored."""
+    folds = list(protocol.folds(splitter, seed))
+    if not folds or not all(isinstance(fold, Fold) and fold.is_held_out.any() for fold in folds):
+        raise InputError(f"The protocol {protocol.name} gave no fold, or one that holds nothing out.")
+    if len({fold.name for fold in folds}) < len(folds):
+        raise InputError(f"Two folds of the protocol {protocol.name} have one name. Give each its own.")
+    if (twice := np.sum([fold.is_held_out for fold in folds], axis=0) > 1).any():
+        raise InputError(
+            f"The protocol {protocol.name} holds out {splitter.rows['id'][twice].iloc[0]} in two folds, so "
+            "it would be scored twice. Put each row in one fold."
+        )
+    return folds
+
+
+def split_columns(cohort: Cohort) -> list[str]:
+    """The covariates that look as if they said who trains and who is tested."""
+    found = []
+    for name, values in cohort.covariates.items():
+        sides = {_SIDE_OF_WORD.get(word.strip().casefold()) for word in values.unique()[:100] if word}
+        if TRAIN in sides and len(sides - {None}) > 1:
+            found.append(str(name))
+    return found
