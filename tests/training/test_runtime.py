@@ -30,12 +30,12 @@ def test_a_card_older_than_ampere_computes_in_float32(monkeypatch, major, expect
     assert fastest_precision("cuda") == expected
 
 
-def test_the_callers_own_precision_settings_do_not_reach_a_job_and_come_back(monkeypatch):
+def test_the_callers_own_precision_settings_do_not_reach_a_job_and_come_back():
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    monkeypatch.setattr(matmul, "allow_tf32", False)
-    monkeypatch.setattr(cudnn, "allow_tf32", True)
-    monkeypatch.setattr(cudnn, "benchmark", True)
-    matmul.fp32_precision, cudnn.conv.fp32_precision = "tf32", "ieee"  # Undone with allow_tf32.
-    with Runtime(precision="bf16").applied():
-        assert (matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark) == (False, True, False)
-    assert (matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.benchmark) == ("tf32", "ieee", True)
+    matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.benchmark = "tf32", "ieee", True
+    try:
+        with Runtime(precision="bf16").applied():
+            assert (matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark) == (False, True, False)
+        assert (matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.benchmark) == ("tf32", "ieee", True)
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = False, True, False
