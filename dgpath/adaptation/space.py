@@ -1,6 +1,7 @@
 """The sources' descriptors, reduced to their mean, their spread and their principal axes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -38,11 +39,15 @@ class SourceSpace:
     def width(self) -> int:
         return len(self.mean)
 
-    @property
+    @cached_property
     def projection(self) -> np.ndarray:
         """(D, K): what `coordinates` multiplies the centred descriptors by."""
         stretch = 1 / (self.variances + _RIDGE * self.width)
         return self.axes / self.scale[:, None] * np.sqrt(stretch / (stretch @ self.variances or 1.0))
+
+    def along_axes(self, descriptors: np.ndarray) -> np.ndarray:
+        """(N, K) places on the axes, which have the ``variances`` in the sources."""
+        return (descriptors - self.mean) / self.scale @ self.axes
 
     def coordinates(self, descriptors: np.ndarray) -> np.ndarray:
         """(N, K) places on the axes, with the largest axes shrunk. Their mean square length is 1."""

@@ -18,7 +18,7 @@ from dgpath.errors import InputError
 from dgpath.targets import Target
 
 if TYPE_CHECKING:
-    from dgpath.training.inference import Scored
+    from dgpath.training.model import Scored
     from dgpath.training.model import Model
 
 SUMMARY_FORMAT = 1
@@ -100,7 +100,7 @@ def summarise_sources(
         target: What the model predicts.
         patients: The ids of all source patients.
     """
-    values: dict[str, Any] = {"format": SUMMARY_FORMAT, **patient_arrays(TRAINED_ON, patients)}
+    values: dict[str, Any] = {"format": SUMMARY_FORMAT, **patient_arrays(TRAINED_ON, patients, rows["slide"])}
     # Squares of larger values would overflow, and NaN fails the comparison too.
     is_sound = (np.abs(scored.descriptors) < 1e15).all(1) & (target.strata(rows) >= 0)
     kept = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(is_sound))[:_MOST_ROWS])
@@ -114,18 +114,26 @@ def summarise_sources(
     return {name: np.array(value, order="C", ndmin=1) for name, value in values.items()}
 
 
-def patient_arrays(role: str, patients: Iterable[str]) -> dict[str, np.ndarray]:
-    """A summary's entries for the ``patients`` that a model was trained or adapted on."""
-    return {f"{role}.{name}": value for name, value in asdict(PatientHashes.of(patients)).items()}
+def patient_arrays(role: str, patients: Iterable[str], slides: Iterable[str]) -> dict[str, np.ndarray]:
+    """A summary's entries for whom a model was trained or adapted on. Slides serve where no patient is named."""
+    hashes = PatientHashes.of([*patients, *_slide_keys(slide for slide in set(slides) if slide)])
+    return {f"{role}.{name}": value for name, value in asdict(hashes).items()}
 
 
-def known_patients(model: Model, role: str, patients: np.ndarray) -> np.ndarray:
-    """Whether ``model`` was trained on each of ``patients``, or adapted on, as far as its summary tells."""
-    arrays, found = model.summary or {}, np.zeros(len(patients), bool)
+def known_rows(model: Model, role: str, rows: pd.DataFrame) -> np.ndarray:
+    """Whether ``model`` was trained, or adapted, on each row's patient or slide, as far as its summary tells."""
+    arrays, found = model.summary or {}, np.zeros(len(rows), bool)
+    (patient, patients), (slide, slides) = pd.factorize(rows["patient"]), pd.factorize(rows["slide"])
     for name in (name.removesuffix(".salt") for name in arrays if name.endswith(".salt")):
         if name.startswith(role):
-            found |= PatientHashes(arrays[f"{name}.salt"], arrays[f"{name}.hashes"]).holds(patients)
+            hashes = PatientHashes(arrays[f"{name}.salt"], arrays[f"{name}.hashes"])
+            found |= hashes.holds(patients)[patient] | hashes.holds(_slide_keys(slides))[slide]
     return found
+
+
+def _slide_keys(slides: Iterable[str]) -> list[str]:
+    """Slide 1 is not patient 1."""
+    return [f"slide\n{slide}" for slide in slides]
 
 
 def _remember(

@@ -45,7 +45,7 @@ def rehearse_trust(
     The model has seen all these sites, so a linear probe that has not stands in for it.
     """
     coordinates, random = space.coordinates(descriptors), np.random.default_rng(0)
-    along = (descriptors - space.mean) / space.scale @ space.axes
+    along = space.along_axes(descriptors)
     sizes = np.array([len(np.unique(patients[sites == site])) for site in range(sites.max() + 1)])
     gains, scored = np.zeros(len(labels)), np.zeros(len(labels))
     for site in np.argsort(-sizes, kind="stable")[:_MOST_SITES]:

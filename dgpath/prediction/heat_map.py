@@ -1,4 +1,4 @@
-"""A slide beside its patches' probabilities or attention."""
+"""A slide beside its patches' predictions or attention."""
 
 import textwrap
 from pathlib import Path
@@ -19,13 +19,10 @@ def write_heat_map(patches: PatchMap, title: str, footnote: str, path: Path) -> 
     places, picture = patches.places, patches.places.picture
     width, height = places.extent
     owners, box = _owners(places), (0, width, height, 0)
-    values = patches.values * len(patches.values) if patches.is_attention else patches.values
-    # Attention that is nearly even must not be stretched until it looks like a finding.
-    top = max(float(values.max()), 2.0) if patches.is_attention else 1.0
-    label = "Attention, times the slide's mean" if patches.is_attention else "Probability"
-    titles = ["Attention"] if patches.is_attention else patches.names
+    values, limits, label = _colour_scale(patches)
+    titles = patches.names if patches.has_classes else [patches.names[0].capitalize()]
     shape = np.clip(np.array([width, height]) / max(width, height), 0.45, 1) * _PANEL_INCHES
-    scale = ScalarMappable(Normalize(0, top), "viridis")
+    scale = ScalarMappable(Normalize(*limits), "viridis")
     backdrop = Image.new("L", (1, 1), 255) if picture is None else Image.fromarray(picture).convert("L")
     grey = np.asarray(backdrop.resize(owners.shape[::-1], Image.Resampling.BILINEAR))
     with house_style():
@@ -47,6 +44,18 @@ def write_heat_map(patches: PatchMap, title: str, footnote: str, path: Path) -> 
         figure.supxlabel(textwrap.fill(footnote, letters), fontsize=8, style="italic")
         path.parent.mkdir(exist_ok=True)
         figure.savefig(path, dpi=150, pil_kwargs={"compress_level": 3})
+
+
+def _colour_scale(patches: PatchMap) -> tuple[np.ndarray, tuple[float, float], str]:
+    """The values to paint, the two ends of the colour bar, and its label."""
+    values = patches.values
+    if patches.is_attention:
+        values = values * len(values)
+        # Attention that is nearly even must not be stretched until it looks like a finding.
+        return values, (0, max(float(values.max()), 2.0)), "Attention, times the slide's mean"
+    if patches.has_classes:
+        return values, (0, 1), "Probability"
+    return values, (float(values.min()), float(values.max())), "From this slide's lowest to its highest"
 
 
 def _owners(places: Places) -> np.ndarray:

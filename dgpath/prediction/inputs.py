@@ -1,26 +1,32 @@
 """What a model is to predict on: the files, checked against the model, with slides tiled."""
 
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from rich.console import Console
 
+from dgpath.console import warn
 from dgpath.data.cohort import Cohort, ItemKind
 from dgpath.data.loading import load_cohort
 from dgpath.data.patch_files import common_size, spread_sample
+from dgpath.data.wording import some
 from dgpath.errors import InputError
 from dgpath.executors.local import LocalExecutor, available_cores
 from dgpath.plugin.settings import Settings
-from dgpath.prediction.folder import HEAT_MAPS
+from dgpath.prediction.folder import HEAT_MAPS, STATUS
+from dgpath.prediction.request import Request
 from dgpath.prediction.resolution import resolution_warnings, tile_options
+from dgpath.prediction.truth import spelt_as_model
 from dgpath.slides.jobs import SlideJob
 from dgpath.slides.store import PatchStore
 from dgpath.slides.tiling import tile_slides
 from dgpath.training.card import ModelCard
+
+_MOST_WARNINGS = 10
 
 
 @dataclass(frozen=True)
@@ -32,13 +38,10 @@ class Inputs:
     warnings: list[str]
 
 
-def find_inputs(data: Any, card: ModelCard, user: Mapping[str, Any], cache: Path, out: Path) -> Inputs:
-    """``user`` is the tree of the user's settings."""
-    if isinstance(data, str | Path) and (Path(data) / "manifest.csv").is_file():
-        data = Path(data) / "manifest.csv"
-    settings = Settings(user, sections=("tile", "table"))
-    if not isinstance(data, Cohort):
-        data = load_cohort(data, labelled=False, settings=settings, cache=cache, allow_missing=True)
+def find_inputs(request: Request, data: Any, out: Path, *, needs_truth: bool = False) -> Inputs:
+    """Unless it ``needs_truth``, labels that cannot be the model's are passed over with a warning."""
+    card, user = request.model.card, request.user
+    data = _read_cohort(request, data, needs_truth)
     if (data.kind == "features") != (card.backbone is None):
         wanted = "slides or patches" if card.backbone else "feature files"
         given = "feature files" if data.kind == "features" else data.kind
@@ -60,16 +63,57 @@ def find_inputs(data: Any, card: ModelCard, user: Mapping[str, Any], cache: Path
     return Inputs(data.kind, items, list(data.warnings))
 
 
-def tile_inputs(
-    inputs: Inputs,
-    card: ModelCard,
-    user: Mapping[str, Any],
-    cache: Path,
-    workers: int | None,
-    console: Console,
-) -> Inputs:
+def prepare_inputs(request: Request, inputs: Inputs) -> Inputs:
+    """Tile any slides, and print what the user should know of the input before it is scored."""
+    if inputs.kind == "slides":
+        inputs = _tile(request, inputs)
+    elif inputs.kind == "patches":
+        inputs = replace(inputs, warnings=inputs.warnings + _patch_warnings(inputs, request.model.card))
+    for message in inputs.warnings:
+        warn(request.console, message)
+    return inputs
+
+
+def warn_of_files(console: Console, items: pd.DataFrame) -> None:
+    """Name the files that were left out, and those with a warning."""
+    left_out = items[items["status"] != "ok"]
+    noted = items[items["warnings"] != ""]
+    notes = [
+        f"{some(ids)}: Left out ({status}). {reason}"
+        for (status, reason), ids in left_out.groupby(["status", "reason"], sort=False)["id"]
+    ] + [f"{some(ids)}: {note}" for note, ids in noted.groupby("warnings", sort=False)["id"]]
+    for note in notes[:_MOST_WARNINGS]:
+        warn(console, note)
+    if len(notes) > _MOST_WARNINGS:
+        warn(console, f"{len(notes) - _MOST_WARNINGS:,} more are not shown. `predict` lists all in {STATUS}.")
+
+
+def _read_cohort(request: Request, data: Any, needs_truth: bool) -> Cohort:
+    if isinstance(data, str | Path) and (Path(data) / "manifest.csv").is_file():
+        data = Path(data) / "manifest.csv"
+    settings, target = Settings(request.user, sections=("tile", "table")), request.model.target
+
+    def read(task: str | None) -> Cohort:
+        return load_cohort(
+            data, labelled=False, settings=settings, cache=request.cache, allow_missing=True, task=task
+        )
+
+    try:
+        cohort = read(target.task)
+    except InputError as error:
+        named = {f"{column}_column" for column in target.columns} & settings.section("table").keys()
+        if needs_truth or named:
+            raise
+        cohort = read(None)  # This raises again unless the labels were at fault.
+        cohort.warnings.append(f"The labels are passed over, as this is a {target.task} model. {error}")
+        return replace(cohort, items=cohort.items.assign(**dict.fromkeys(target.columns, np.nan)))
+    return replace(cohort, items=spelt_as_model(cohort.items, target))
+
+
+def _tile(request: Request, inputs: Inputs) -> Inputs:
     """Afterwards ``mpp`` is that of each slide's patches. The stores are those that a study would use."""
-    options, items, warnings = tile_options(card, user), inputs.items, list(inputs.warnings)
+    card, workers = request.model.card, request.workers
+    options, items, warnings = tile_options(card, request.user), inputs.items, list(inputs.warnings)
     assert card.geometry is not None
     if options.size != card.geometry.patch_size:
         raise InputError(f"The model takes patches of {card.geometry.patch_size} px. Leave out tile.size.")
@@ -79,9 +123,9 @@ def tile_inputs(
     slides = tile_slides(
         [SlideJob(slide, Path(path), mpp) for slide, path, mpp in rows],
         options,
-        cache / "patches",
+        request.cache / "patches",
         executor=LocalExecutor(available_cores() if workers is None else workers, threads=1),
-        console=console,
+        console=request.console,
     )
     items = items.assign(
         status=[slide.status for slide in slides],
@@ -96,7 +140,7 @@ def tile_inputs(
     return Inputs(inputs.kind, items, warnings)
 
 
-def patch_warnings(inputs: Inputs, card: ModelCard) -> list[str]:
+def _patch_warnings(inputs: Inputs, card: ModelCard) -> list[str]:
     sides = []
     for path in spread_sample(inputs.items["path"].to_numpy(object), 200):
         with suppress(InputError):  # Scoring reports the bad files.

@@ -21,9 +21,13 @@ class Places:
 
 @dataclass(frozen=True)
 class PatchMap:
-    """``values`` (N, names) are each class's probability, or one column of attention."""
+    """``values`` (N, names) are each class's probability; or one column of attention, numbers or risks."""
 
     places: Places
     values: np.ndarray
     names: list[str]
     is_attention: bool
+
+    @property
+    def has_classes(self) -> bool:
+        return len(self.names) > 1

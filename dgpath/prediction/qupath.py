@@ -12,7 +12,7 @@ from dgpath.report.drawing import colour_and_marker
 
 def write_geojson(patches: PatchMap, path: Path) -> None:
     side, names = round(patches.places.side), patches.names
-    keys = names if patches.is_attention else [f"p_{name}" for name in names]
+    keys = [f"p_{name}" for name in names] if patches.has_classes else names
     # QuPath refuses a classification that has a name but no colour.
     classes = [
         {"name": name, "color": [round(255 * part) for part in to_rgb(colour_and_marker(index)[0])]}
@@ -24,7 +24,7 @@ def write_geojson(patches: PatchMap, path: Path) -> None:
         ring = [[x, y], [x + side, y], [x + side, y + side], [x, y + side], [x, y]]
         measurements = {key: float(f"{value:.6g}") for key, value in zip(keys, values, strict=True)}
         properties: dict[str, Any] = {"objectType": "tile", "measurements": measurements}
-        if not patches.is_attention:
+        if patches.has_classes:
             properties["classification"] = classes[values.index(max(values))]
         geometry = {"type": "Polygon", "coordinates": [ring]}
         features.append({"type": "Feature", "geometry": geometry, "properties": properties})

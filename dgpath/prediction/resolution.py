@@ -53,7 +53,7 @@ def resolution_warnings(card: ModelCard, items: pd.DataFrame, side: int) -> list
     for mpp, ids in items["id"][is_off].groupby(mpps[is_off].map("{:.2g}".format)):
         warnings.append(
             f"{some(ids)}: The model sees patches of {mpp} µm/px but was trained at {card.mpp:.2g}, so its "
-            "probabilities may be poor."
+            "predictions may be poor."
         )
     if len(unknown := items["id"][mpps.isna()]):
         warnings.append(

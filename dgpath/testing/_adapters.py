@@ -9,8 +9,8 @@ from dgpath.adaptation.adapter import NewSite, adapted_logits, fitted
 from dgpath.adaptation.summary import SourceSummary, summarise_sources
 from dgpath.targets import TARGETS
 from dgpath.testing._subject import Subject, require, shape_of
-from dgpath.training.inference import Scored
-from dgpath.training.model import load_state
+from dgpath.training.model import Scored
+from dgpath.training.state import load_state
 from dgpath.training.weights import plain_tensors
 
 _WIDTH, _SOURCES, _LABELLED, _OTHERS = 12, 90, 12, 60

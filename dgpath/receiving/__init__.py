@@ -1,0 +1,1 @@
+"""A model at a new site: checking that it applies there, and adapting it."""

@@ -1,0 +1,148 @@
+"""Whether a new site's slides look like a model's sources, and whom to label. It needs no labels."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dgpath.adaptation.choice import choose_patients
+from dgpath.adaptation.patients import patients_of
+from dgpath.adaptation.summary import SourceSummary
+from dgpath.console import warn
+from dgpath.data.wording import counted
+from dgpath.errors import InputError
+from dgpath.files import checksums, read_versioned_json, write_json
+from dgpath.prediction.cautions import seen_patients
+from dgpath.prediction.folder import staged
+from dgpath.prediction.inputs import Inputs, find_inputs, prepare_inputs, warn_of_files
+from dgpath.prediction.request import Plugins, Request
+from dgpath.prediction.scoring import Scorer
+from dgpath.receiving.finding import SiteCheck
+from dgpath.receiving.page import PAGE, write_page
+from dgpath.seeding import stream
+from dgpath.spreadsheet import write_csv
+from dgpath.targets import Target
+from dgpath.training.model import Model
+
+__all__ = ["SiteCheck", "check_site"]
+
+SITE_FORMAT = 1
+SITE, SLIDES, TO_LABEL = "site.json", "slides.csv", "to_label.csv"
+_MOST_SUGGESTED = 1000
+
+
+def check_site(
+    model: str | Path | Model,
+    data: Any,
+    out: str | Path,
+    *,
+    suggest: int = 10,
+    settings: Mapping[str, Any] | None = None,
+    plugins: Plugins = (),
+    device: str = "auto",
+    workers: int | None = None,
+    cache: str | Path | None = None,
+    quiet: bool = False,
+    **flags: Any,
+) -> SiteCheck:
+    """Compare a new site with a model's sources, as ``dgpath check-site`` does. It estimates no accuracy.
+
+    Args:
+        model: A model's folder, or a loaded model.
+        data: The site's files, as for `predict`. Any labels have no say.
+        out: The folder for ``site.json``, ``slides.csv``, ``to_label.csv`` and ``report.html``.
+        suggest: How many patients to suggest for labelling.
+        settings: As for `predict`, like ``plugins``, ``device``, ``workers``, ``cache``, ``quiet`` and ``flags``.
+
+    Raises:
+        InputError: The model has no summary of its sources, or ``out`` holds labels that were filled in.
+    """
+    if not 1 <= suggest <= _MOST_SUGGESTED:
+        raise InputError(f"--suggest takes 1 to {_MOST_SUGGESTED:,} patients, not {suggest}. Ten is usual.")
+    request, out = (
+        Request.of(model, settings, plugins, device, workers, cache, quiet, flags),
+        Path(out).expanduser(),
+    )
+    model, console = request.model, request.console
+    sources = SourceSummary.of(model)
+    _refuse_to_overwrite(out)
+    given = find_inputs(request, data, out)
+    with staged(out) as stage:
+        inputs = prepare_inputs(request, given)
+        units, coordinates = _measure(request, inputs, sources)
+        is_ok = inputs.items["status"] == "ok"
+        warn_of_files(console, inputs.items)
+        warnings = seen_patients(model, inputs.items[is_ok])
+        chosen = choose_patients(coordinates, patients_of(units), suggest, stream(0, "to label"))
+        check = SiteCheck(
+            folder=out,
+            unit=model.card.labels,
+            unfamiliar_share=float(units["unfamiliar"].mean()),
+            expected_share=sources.expected_share,
+            highest_source_share=sources.highest_share,
+            patients=len(set(patients_of(units))),
+            slides=units[["id", "patient", "distance", "unfamiliar"]].reset_index(drop=True),
+            to_label=_manifest(given, is_ok, chosen, model.target),
+        )
+        write_csv(check.slides, stage / SLIDES)
+        write_csv(check.to_label, stage / TO_LABEL)
+        units = units.assign(suggested=pd.Series(patients_of(units)).isin(chosen).to_numpy())
+        write_page(stage, check, request, inputs, units, warnings)
+        write_json(
+            stage / SITE, {"format": SITE_FORMAT, **check.numbers, "files": checksums(stage, [TO_LABEL])}
+        )
+    for message in warnings:
+        warn(console, message)
+    console.print(f"{check.headline} {check.advice}", soft_wrap=True)
+    console.print(
+        f"Most worth labelling: the {counted(len(chosen), 'patient')} in {out / TO_LABEL}", soft_wrap=True
+    )
+    console.print(f"Report: {out / PAGE}\n{request.footnote}", soft_wrap=True)
+    return check
+
+
+def _refuse_to_overwrite(out: Path) -> None:
+    present = [name for name in (SITE, SLIDES, TO_LABEL, PAGE) if (out / name).exists()]
+    if present and SITE not in present:
+        raise InputError(
+            f"{out} holds {present[0]}, which is not from dgpath check-site. Choose another --out."
+        )
+    if present:
+        stored = read_versioned_json(out / SITE, SITE_FORMAT).get("files")
+        if TO_LABEL in present and stored != checksums(out, [TO_LABEL]):
+            raise InputError(
+                f"{out / TO_LABEL} was edited, and its labels would be lost. Move it, or choose another --out."
+            )
+
+
+def _measure(request: Request, inputs: Inputs, sources: SourceSummary) -> tuple[pd.DataFrame, np.ndarray]:
+    """Each unit's row with its distance and its place in the picture, and its coordinates."""
+    model, tables, coordinates = request.model, [], []
+    spreads = np.sqrt(sources.space.variances.clip(1e-12))
+    for group in Scorer(model, inputs, model.card.labels).groups(request.console):
+        descriptors = group.scored.descriptors
+        distances = sources.distances(descriptors).astype(float)
+        along = sources.space.along_axes(descriptors) / spreads
+        call = next(iter(model.target.prediction_columns(group.scored.values).values()))
+        tables.append(
+            group.rows.assign(
+                distance=distances.round(4),
+                unfamiliar=(distances > 1).astype(int),
+                call=call,
+                first_axis=along[:, 0],
+                second_axis=along[:, 1] if along.shape[1] > 1 else 0.0,
+            )
+        )
+        coordinates.append(sources.space.coordinates(descriptors).astype(np.float32))
+    return pd.concat(tables), np.concatenate(coordinates)
+
+
+def _manifest(inputs: Inputs, is_ok: pd.Series, chosen: np.ndarray, target: Target) -> pd.DataFrame:
+    """The chosen patients' files in the order of choice, with what `adapt` needs to read them again."""
+    items = inputs.items.assign(rank=pd.Index(chosen).get_indexer(patients_of(inputs.items)))
+    items = items[is_ok & (items["rank"] >= 0)].sort_values("rank", kind="stable", ignore_index=True)
+    more = ["slide"] if inputs.kind == "patches" and (items["slide"] != "").any() else []
+    more += ["mpp"] if items["mpp"].notna().any() else []
+    return items[["path", "patient"]].assign(**dict.fromkeys(target.columns, "")).join(items[more])

@@ -1,0 +1,252 @@
+import json
+import shutil
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import balanced_accuracy_score, mean_absolute_error
+
+import dgpath
+from dgpath.adaptation import rehearsal
+from dgpath.adaptation.summary import SourceSummary
+from dgpath.spreadsheet import read_csv
+from dgpath.training.model import Scored
+from dgpath_plugins.adapters.anchored import Anchored
+
+TEXT = ["id", "path", "patient", "slide", "label", "predicted", "adapter"]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def probabilities(model, rows, out):
+    return dgpath.predict(model, rows, out, quiet=True).filter(like="p_").to_numpy()
+
+
+def accuracy(table):
+    return balanced_accuracy_score(table["label"], table["predicted"])
+
+
+def changed_files(rows, folder, change):
+    for number, path in enumerate(rows["path"]):
+        with h5py.File(path) as old, h5py.File(folder / f"{number}.h5", "w") as new:
+            new["features"] = change(old["features"][:])
+    return rows.assign(path=[str(folder / f"{number}.h5") for number in range(len(rows))])
+
+
+def test_ten_suggested_patients_adapt_a_model_as_the_study_rehearsed(study_of, new_site, cli, tmp_path):
+    (study, model), check = study_of("plain"), tmp_path / "check"
+    original = contents(model)
+    dgpath.write_csv(new_site, tmp_path / "ours.csv")
+    done = cli("check-site", model, tmp_path / "ours.csv", "--out", check)
+    assert (done.returncode, "Warning" in done.stdout) == (0, False)
+    site, slides = json.loads((check / "site.json").read_bytes()), read_csv(check / "slides.csv", TEXT)
+    assert list(slides) == ["id", "patient", "distance", "unfamiliar"]
+    assert site["unfamiliar_share"] == (slides["distance"] > 1).mean() == slides["unfamiliar"].mean()
+    assert site["expected_share"] == pytest.approx(0.05, abs=0.01)
+
+    to_label = read_csv(check / "to_label.csv", TEXT)
+    assert (list(to_label), set(to_label["label"])) == (["path", "patient", "label"], {""})
+    is_chosen = new_site["patient"].isin(to_label["patient"])
+    assert (to_label["patient"].nunique(), set(to_label["path"])) == (10, set(new_site["path"][is_chosen]))
+    filled = to_label.assign(
+        label=to_label["path"].map(new_site.set_index("path")["label"]).str.upper() + " "
+    )
+    filled.to_csv(check / "to_label.csv", sep=";", index=False, encoding="utf-8-sig", lineterminator="\r\n")
+    assert cli("adapt", model, check / "to_label.csv", "--out", tmp_path / "adapted").returncode == 0
+    assert contents(model) == original
+    record = dgpath.load_model(tmp_path / "adapted").card.notes["adaptations"][0]
+    assert (record["from"]["folder"], record["patients"]) == (str(model.resolve()), 10)
+    assert not any(b"new " in each for each in contents(tmp_path / "adapted").values())
+
+    before, after = (
+        dgpath.predict(each, new_site[~is_chosen], tmp_path / "out") for each in (model, tmp_path / "adapted")
+    )
+    assert accuracy(after) > accuracy(before) + 0.1
+    records = {(each["adapter"], each["patients"]): each for each in study.results["local_labels"]}
+    assert list(records) == [("anchored", 5), ("anchored", 10), ("refit", 5), ("refit", 10)]
+    found = records["anchored", 10]
+    assert (found["before"], found["after"]) == pytest.approx((accuracy(before), accuracy(after)))
+    assert found["low"] < found["delta"] < found["high"]
+
+    assert (
+        "adapted on 10 patients"
+        in cli("predict", tmp_path / "adapted", tmp_path / "ours.csv", "--out", tmp_path / "out").stdout
+    )
+    done = cli("check-site", model, tmp_path / "ours.csv", "--out", check)
+    assert (done.returncode, "labels would be lost" in done.stderr) == (2, True)
+
+
+def test_the_scored_patients_labels_change_no_adapted_model(model, new_site, monkeypatch):
+    model, fit, states = dgpath.load_model(model), rehearsal.fitted, []
+    descriptors = np.stack([h5py.File(path)["features"][:].mean(0) for path in new_site["path"]])
+    logits = np.log(model.predict(descriptors))
+    rows = new_site.assign(id=new_site["path"], slide=new_site["path"])
+
+    def recorded(adapter, site):
+        adapter = fit(adapter, site)
+        states.append({key: value.tolist() for key, value in adapter.state_dict().items()})
+        return adapter
+
+    def run(rows):
+        return rehearsal.rehearse(model, Scored(logits, logits, descriptors), rows, [Anchored()], [10], 0)
+
+    monkeypatch.setattr(rehearsal, "fitted", recorded)
+    first = run(rows)
+    is_scored = rows["id"].isin(first["id"])
+    assert rows["patient"][~is_scored].nunique() == 10
+    assert not set(rows["patient"][~is_scored]) & set(first["patient"])
+    second = run(rows.assign(label=rows["label"].mask(is_scored, "b")))
+    run(rows.assign(label=rows["label"].mask(~is_scored, "b")))
+    assert states[0] == states[1] != states[2]
+    pd.testing.assert_frame_equal(first.drop(columns="label"), second.drop(columns="label"))
+
+
+def test_labels_have_no_say_in_a_check(model, new_site, tmp_path):
+    for name, rows in (("labelled", new_site), ("bare", new_site[["path", "patient"]])):
+        dgpath.check_site(model, rows, tmp_path / name, suggest=4, quiet=True)
+    for file in ("to_label.csv", "slides.csv", "site.json"):
+        assert (tmp_path / "labelled" / file).read_bytes() == (tmp_path / "bare" / file).read_bytes()
+
+
+@pytest.mark.parametrize("adapter", ["anchored", "refit", "prototypes"])
+def test_each_adapter_helps_attention_pooling_and_survives_saving(study_of, new_site, adapter, tmp_path):
+    model, rest = study_of("attention")[1], new_site[14:]
+    adapted = dgpath.adapt(model, new_site[:14], tmp_path / "adapted", adapter=adapter)
+    before, after = (dgpath.predict(each, rest, tmp_path / "out") for each in (model, tmp_path / "adapted"))
+    assert accuracy(after) > accuracy(before)
+    with h5py.File(rest["path"].iloc[0]) as file:
+        assert adapted.predict_slide(file["features"][:]) == pytest.approx(
+            after.filter(like="p_").iloc[0], abs=1e-5
+        )
+
+
+def test_no_trust_and_a_baseline_with_one_class_change_nothing(model, new_site, tmp_path, capsys):
+    expected = probabilities(model, new_site[:9], tmp_path / "out")
+    distrustful = dgpath.adapt(model, new_site, tmp_path / "a", settings={"anchored.trust": 0})
+    one_class = dgpath.adapt(model, new_site[new_site["label"] == "b"], tmp_path / "a", adapter="refit")
+    assert "All labels are of one class, b" in capsys.readouterr().out
+    for each in (distrustful, one_class):
+        assert probabilities(each, new_site[:9], tmp_path / "out") == pytest.approx(expected, abs=1e-6)
+
+
+def test_empty_cells_and_missing_files_are_left_out_and_named(model, new_site, tmp_path, capsys):
+    rows = new_site[:9].assign(label=[*new_site["label"][:6], "", "n/a", "b"])
+    rows.loc[8, "path"] = "gone.h5"
+    dgpath.adapt(model, rows, tmp_path / "gaps")
+    text = capsys.readouterr().out
+    assert "Left out 2 rows with no label: new-6, new-7" in text and "gone: Left out" in text
+    dgpath.adapt(model, rows[:6], tmp_path / "clean")
+    assert contents(tmp_path / "gaps") == contents(tmp_path / "clean")
+
+
+def test_other_tissue_is_unfamiliar_in_check_site_and_predict(model, new_site, tmp_path, capsys):
+    rows = changed_files(
+        new_site[:8].assign(patient="<i>x</i>" + new_site["patient"]), tmp_path, lambda bag: bag + 3
+    )
+    check = dgpath.check_site(model, rows, tmp_path / "check")
+    assert (check.unfamiliar_share, check.is_unusual, len(check.to_label)) == (1, True, 8)
+    page = (tmp_path / "check" / "report.html").read_text("utf-8")
+    assert "&lt;i&gt;x" in page and "<i>" not in page
+    capsys.readouterr()
+    dgpath.predict(model, rows, tmp_path / "out")
+    assert "Warning: Unfamiliar to the model: 8 of 8 slides" in capsys.readouterr().out
+
+
+def test_predict_knows_source_patients_and_slides_and_scores_labels(model, cohort, tmp_path, capsys):
+    rows = cohort[cohort["site"].isin(["west", "new"])].assign(
+        label=lambda rows: rows["label"].mask(rows.index % 9 == 0, "")
+    )
+    table = dgpath.predict(model, rows, tmp_path)
+    assert "trained on 36 patients" in capsys.readouterr().out
+    assert json.loads((tmp_path / "scores.json").read_bytes())["score"] == pytest.approx(
+        accuracy(table[table["label"] != ""])
+    )
+    dgpath.predict(model, rows[["path"]], tmp_path)
+    assert "was trained on" in capsys.readouterr().out
+    dgpath.predict(model, rows[-3:].assign(label="LUAD"), tmp_path)
+    text = capsys.readouterr().out
+    assert "no class 'LUAD'" in text and "trained on" not in text
+    assert not (tmp_path / "scores.json").exists()
+
+
+@pytest.mark.parametrize("name", ["patient", "regression", "survival"])
+def test_predict_gives_a_studys_own_rows_for_each_target_and_for_patients(study_of, new_site, name, tmp_path):
+    study, model = study_of(name)
+    flags = {
+        "regression": {"label_column": "age"},
+        "survival": {"time_column": "months", "event_column": "died"},
+    }
+    dgpath.predict(model, new_site, tmp_path, **flags.get(name, {}))
+    expected, found = (
+        read_csv(each / "predictions.csv", TEXT).set_index("id").sort_index()
+        for each in (study.folder, tmp_path)
+    )
+    shared = found.columns.drop("site")
+    pd.testing.assert_frame_equal(found[shared], expected[shared], atol=1e-4, check_dtype=False)
+    assert len(found) == (36 if name == "patient" else 42)
+    scores = json.loads((tmp_path / "scores.json").read_bytes())
+    assert scores["score"] == pytest.approx(study.results["runs"][0]["metrics"][scores["metric"]], abs=1e-4)
+    if name == "regression":
+        assert scores["score"] == pytest.approx(
+            mean_absolute_error(found["label"].astype(float), found["predicted"].astype(float))
+        )
+
+
+@pytest.mark.parametrize("task", ["regression", "survival"])
+def test_other_targets_are_checked_and_adapters_refuse_them_by_name(study_of, new_site, task, tmp_path):
+    model = study_of(task)[1]
+    assert len(dgpath.check_site(model, new_site, tmp_path / "check").slides) == 42
+    with pytest.raises(dgpath.InputError, match=f"anchored cannot adapt a {task} model"):
+        dgpath.adapt(model, new_site, tmp_path / "adapted")
+
+
+def test_one_label_serves_a_patient_and_two_must_agree(study_of, new_site, tmp_path):
+    model, rows = study_of("patient")[1], new_site[:7]
+    assert rows["patient"][5] == rows["patient"][6]
+    dgpath.adapt(model, rows, tmp_path / "all")
+    dgpath.adapt(model, rows.assign(label=[*rows["label"][:6], ""]), tmp_path / "once")
+    assert contents(tmp_path / "all") == contents(tmp_path / "once")
+    with pytest.raises(dgpath.InputError, match="patient new 5 has different labels"):
+        dgpath.adapt(model, rows.assign(label=[*rows["label"][:6], "=A1"]), tmp_path / "torn")
+
+
+def test_a_model_with_no_summary_predicts_and_says_how_to_get_one(model, new_site, tmp_path):
+    bare = dgpath.load_model(model)
+    bare.summary = None
+    assert SourceSummary.find(bare) is None
+    assert len(dgpath.predict(bare, new_site[:2], tmp_path)) == 2
+    for command in (dgpath.check_site, dgpath.adapt):
+        with pytest.raises(dgpath.InputError, match="train it again"):
+            command(bare, new_site, tmp_path / "out")
+
+
+def test_wrong_input_is_refused_with_its_fix(study_of, model, new_site, tmp_path):
+    rows, out = new_site[:4], tmp_path / "out"
+    other = shutil.copytree(model, tmp_path / "other")
+    for name in ("narrow", "foreign"):
+        (tmp_path / name).mkdir()
+    for arguments, flags, message in [
+        ((rows.assign(label=""), out), {}, "No row has a label"),
+        (
+            (rows.assign(label=["b", "b", "Typ a", "b"]), out),
+            {},
+            "new-2: Unknown class 'Typ a'. Did you mean 'Typ ä'",
+        ),
+        ((changed_files(rows, tmp_path / "narrow", lambda bag: bag[:, :5]), out), {}, "5 wide"),
+        ((changed_files(rows, tmp_path / "foreign", lambda bag: 9 * bag), out), {}, "another encoder's"),
+        ((rows, model), {}, "original model's folder"),
+        ((rows, model / "inner"), {}, "original model's folder"),
+        ((rows, other), {}, "not from dgpath adapt"),
+        ((rows, out), {"adapter": "anchor"}, "Did you mean 'anchored'"),
+    ]:
+        with pytest.raises(dgpath.InputError, match=message):
+            dgpath.adapt(model, *arguments, **flags)
+    assert not out.exists() and contents(other) == contents(model)
+    with pytest.raises(dgpath.InputError, match="--suggest takes"):
+        dgpath.check_site(model, rows, out, suggest=0)
+    (other / "report.html").write_text("mine")
+    with pytest.raises(dgpath.InputError, match="not from dgpath check-site"):
+        dgpath.check_site(model, rows, other)
