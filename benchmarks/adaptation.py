@@ -10,6 +10,7 @@ import argparse
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from sklearn.metrics import balanced_accuracy_score
 
@@ -75,9 +76,7 @@ def main() -> None:
     unfamiliar = (shares["unfamiliar"] * shares["size"]).sum() / shares["size"].sum()
     print(f"{'Pooled':32}{unfamiliar:12.1%}{scores(pd.concat(tables.values()))}")
     if others:
-        print(
-            f"Unfamiliar in {options.other}: {sum(others) / len(others):.1%} ({min(others):.1%} to {max(others):.1%})"
-        )
+        print(f"Other cohort unfamiliar: {np.mean(others):.1%} ({min(others):.1%} to {max(others):.1%})")
 
 
 if __name__ == "__main__":

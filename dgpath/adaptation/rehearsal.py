@@ -17,8 +17,7 @@ from dgpath.seeding import stream
 from dgpath.targets import Classification, Target
 
 if TYPE_CHECKING:
-    from dgpath.training.model import Scored
-    from dgpath.training.model import Model
+    from dgpath.training.model import Model, Scored
 
 
 def rehearse(

@@ -18,8 +18,7 @@ from dgpath.errors import InputError
 from dgpath.targets import Target
 
 if TYPE_CHECKING:
-    from dgpath.training.model import Scored
-    from dgpath.training.model import Model
+    from dgpath.training.model import Model, Scored
 
 SUMMARY_FORMAT = 1
 TRAINED_ON, ADAPTED_ON = "trained_on", "adapted_on"
@@ -115,13 +114,13 @@ def summarise_sources(
 
 
 def patient_arrays(role: str, patients: Iterable[str], slides: Iterable[str]) -> dict[str, np.ndarray]:
-    """A summary's entries for whom a model was trained or adapted on. Slides serve where no patient is named."""
+    """The entries for whom a model was trained or adapted on. Slides serve an input with no patients."""
     hashes = PatientHashes.of([*patients, *_slide_keys(slide for slide in set(slides) if slide)])
     return {f"{role}.{name}": value for name, value in asdict(hashes).items()}
 
 
 def known_rows(model: Model, role: str, rows: pd.DataFrame) -> np.ndarray:
-    """Whether ``model`` was trained, or adapted, on each row's patient or slide, as far as its summary tells."""
+    """Whether ``model`` was trained, or adapted, on each row's patient or slide, by its summary."""
     arrays, found = model.summary or {}, np.zeros(len(rows), bool)
     (patient, patients), (slide, slides) = pd.factorize(rows["patient"]), pd.factorize(rows["slide"])
     for name in (name.removesuffix(".salt") for name in arrays if name.endswith(".salt")):

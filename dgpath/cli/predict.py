@@ -6,7 +6,6 @@ from typer import Argument, Option
 from dgpath.allocator import keep_freed_memory
 from dgpath.cli import flags
 
-
 ModelFolder = Annotated[
     Path,
     Argument(metavar="MODEL", help="A model's folder: a study's `final/<arm>`, a run's, or from `adapt`."),

@@ -49,7 +49,7 @@ def predict(
         model: A model's folder, or a loaded model.
         data: A file, a folder, a manifest, a DataFrame or a `Cohort`. Rows with labels are also scored.
         out: The folder to write to.
-        labels: What gets a row: ``patient``, ``slide`` or ``patch``. Default: what the model's labels were for.
+        labels: What gets a row: ``patient``, ``slide`` or ``patch``. Default: as the model's labels.
         settings: What ``--set`` would hold, such as ``{"otsu.min_tissue": 0.3}``.
         plugins: Plugin files or classes that the model needs.
         device: ``auto``, ``cpu`` or ``cuda``.

@@ -49,7 +49,13 @@ def adapt(
         data: ``to_label.csv`` filled in, or any manifest or DataFrame. Rows with no label are left out.
         out: The new model's folder.
         adapter: The name of an adapter plugin. Its options go in ``settings``.
-        settings: As for `predict`, like ``plugins``, ``device``, ``workers``, ``cache``, ``quiet`` and ``flags``.
+        settings: What ``--set`` would hold.
+        plugins: Plugin files or classes to load.
+        device: ``auto``, ``cpu`` or ``cuda``.
+        workers: Slides tiled at a time.
+        cache: Where patches are kept.
+        quiet: Print nothing.
+        flags: The command's tiling and table flags, such as ``max_patches`` and ``where``.
 
     Returns:
         The new model. ``card.notes["adaptations"]`` says where it came from.
@@ -120,8 +126,8 @@ def _check_distances(site: NewSite, inputs: Inputs) -> list[str]:
     distances = site.sources.distances(site.descriptors)
     if inputs.kind == "features" and distances.min() > _ANOTHER_ENCODER:
         raise InputError(
-            f"These features are nothing like the model's sources: the nearest is {distances.min():.1f} times as "
-            "far as an unfamiliar slide. They seem to be another encoder's. Use the study's encoder."
+            f"These features are nothing like the model's sources: the nearest is {distances.min():.1f} "
+            "times as far as an unfamiliar slide. They seem to be another encoder's. Use the study's."
         )
     if (share := (distances > 1).mean()) <= 0.5:
         return []

@@ -54,7 +54,13 @@ def check_site(
         data: The site's files, as for `predict`. Any labels have no say.
         out: The folder for ``site.json``, ``slides.csv``, ``to_label.csv`` and ``report.html``.
         suggest: How many patients to suggest for labelling.
-        settings: As for `predict`, like ``plugins``, ``device``, ``workers``, ``cache``, ``quiet`` and ``flags``.
+        settings: What ``--set`` would hold.
+        plugins: Plugin files or classes to load.
+        device: ``auto``, ``cpu`` or ``cuda``.
+        workers: Slides tiled at a time.
+        cache: Where patches are kept.
+        quiet: Print nothing.
+        flags: The command's tiling and table flags, such as ``max_patches`` and ``where``.
 
     Raises:
         InputError: The model has no summary of its sources, or ``out`` holds labels that were filled in.
@@ -113,7 +119,7 @@ def _refuse_to_overwrite(out: Path) -> None:
         stored = read_versioned_json(out / SITE, SITE_FORMAT).get("files")
         if TO_LABEL in present and stored != checksums(out, [TO_LABEL]):
             raise InputError(
-                f"{out / TO_LABEL} was edited, and its labels would be lost. Move it, or choose another --out."
+                f"{out / TO_LABEL} was edited, and its labels would be lost. Choose another --out."
             )
 
 

@@ -58,8 +58,9 @@ class SiteCheck:
 
     @property
     def headline(self) -> str:
+        unfamiliar = self.slides["unfamiliar"].sum()
         return (
-            f"Unfamiliar to the model: {self.slides['unfamiliar'].sum():,} of {counted(len(self.slides), self.unit)} "
+            f"Unfamiliar to the model: {unfamiliar:,} of {counted(len(self.slides), self.unit)} "
             f"({self.unfamiliar_share:.0%}). Expect {self.expected_share:.0%} at an ordinary new site."
         )
 
@@ -69,6 +70,6 @@ class SiteCheck:
             return "That is within chance. It does not show that the predictions are right: only labels can."
         also = "more than at any" if self.unfamiliar_share > self.highest_source_share else "as at one"
         return (
-            f"That is more than chance explains, and {also} of the model's own sites. Check the organ, stain, "
-            "resolution and encoder before you use it."
+            f"That is more than chance explains, and {also} of the model's own sites. Check the organ, "
+            "stain, resolution and encoder before you use it."
         )

@@ -23,16 +23,18 @@ def labelled_inputs(inputs: Inputs, target: Target, level: str) -> Inputs:
             f"another column, name it with --{truth[0]}-column."
         )
     for label in unknown_classes(filled, target):
+        ids = filled["id"][filled["label"] == label]
         raise InputError(
-            f"{some(filled['id'][filled['label'] == label])}: {unknown_name('class', label, target.output_names)} "
+            f"{some(ids)}: {unknown_name('class', label, target.output_names)} "
             "Adapting cannot add a class: correct the label, or empty its cell."
         )
     bags = bags_of(inputs, level)
     of_bag = filled[truth].assign(bag=bags).query("bag != ''").drop_duplicates().set_index("bag")
     for bag in of_bag.index[of_bag.index.duplicated()]:
+        labels = some(quoted(of_bag.loc[bag, truth[0]].astype(str)))
         raise InputError(
-            f"The {level} {bag} has different labels ({some(quoted(of_bag.loc[bag, truth[0]].astype(str)))}), and this model "
-            f"gives each {level} one. Keep the right one."
+            f"The {level} {bag} has different labels ({labels}), and this model gives each {level} one. "
+            "Keep the right one."
         )
     joins = bags.isin(of_bag.index)
     items = items.copy()
@@ -54,6 +56,6 @@ def coverage_warnings(rows: pd.DataFrame, target: Target) -> list[str]:
         return []
     only = f"All labels are of one class, {rows['label'].iloc[0]}. " if rows["label"].nunique() == 1 else ""
     return [
-        f"{only}No label is {some(absent, 10)}, so the adapted model may predict that less often. If this site "
-        "has such patients, label some and adapt again."
+        f"{only}No label is {some(absent, 10)}, so the adapted model may predict that less often. If "
+        "this site has such patients, label some and adapt again."
     ]
