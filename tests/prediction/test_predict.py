@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -166,10 +167,9 @@ def test_bad_patches_are_left_out_alone(model_of, patches, tmp_path):
 
 
 def test_tiling_flags_win_over_the_models_and_its_regions_are_dropped(model_of, cli, tmp_path):
-    model = shutil.copytree(model_of("fine-tuned"), tmp_path / "model")
-    card = json.loads((model / "model.json").read_bytes())
-    card["tiling"] |= {"regions": "/no/such/folder", "level": 0, "max_patches": 5}
-    (model / "model.json").write_text(json.dumps(card))
+    loaded, model = dgpath.load_model(model_of("fine-tuned")), tmp_path / "model"
+    loaded.card.tiling.update(regions="/no/such/folder", level=0, max_patches=5)
+    loaded.save(model)
     slide = write_slide(tmp_path / "s.svs", two_tissues())
     ring = [[64, 64], [128, 64], [128, 128], [64, 128], [64, 64]]
     (tmp_path / "drawn.geojson").write_text(json.dumps({"type": "Polygon", "coordinates": [ring]}))
@@ -182,7 +182,7 @@ def test_tiling_flags_win_over_the_models_and_its_regions_are_dropped(model_of, 
     text, corners = run()
     assert ("within drawn regions" in text, len(corners)) == (True, 5)
     text, corners = run("--regions", tmp_path / "drawn.geojson")
-    assert ("Warning" in text, corners) == (False, cells(64, 64, 128, 128, 32))
+    assert ("drawn regions" in text, corners) == (False, cells(64, 64, 128, 128, 32))
     text, corners = run("--mpp", 1, "--set", "tile.max_patches=none")
     assert "patches of 1 µm/px but was trained at 0.5" in text
     assert corners == cells(64, 64, 320, 192, 64)
@@ -208,9 +208,9 @@ def test_a_model_of_patches_tiles_slides_only_at_a_stated_resolution(model_of, c
 def test_a_model_of_a_plugin_file_needs_that_file(model_of, patches, cli, tmp_path):
     from dgpath.plugin.registry import registry
 
-    model = shutil.copytree(model_of("patches"), tmp_path / "model")
-    card = json.loads((model / "model.json").read_bytes())
-    (model / "model.json").write_text(json.dumps(card | {"algorithm": {"name": "homemade"}}))
+    loaded, model = dgpath.load_model(model_of("patches")), tmp_path / "model"
+    loaded.card = replace(loaded.card, algorithm={"name": "homemade"})
+    loaded.save(model)
     (tmp_path / "mine.py").write_text(
         "import dgpath\nclass Mine(dgpath.StepAlgorithm):\n    name = 'homemade'\n"
     )
@@ -236,7 +236,7 @@ def test_wrong_input_is_refused_with_its_fix(studies, model_of, slides, patches,
         ((model, slides, "--out", out, "--set", "tile.size=64"), "patches of 32 px"),
         ((model, patches, "--out", out, "--mpp", 1), "is for slides"),
         ((model, slides, "--out", out, "--device", "gpu"), "Unknown device"),
-        ((model, slides, "--out", out, "--labels", "patient"), "Choose from: patch, slide"),
+        ((model, slides, "--out", out, "--labels", "site"), "Choose from: patch, patient, slide"),
     ]:
         done = cli("predict", *arguments)
         assert (done.returncode, message in done.stderr) == (2, True), done.stderr
