@@ -22,7 +22,7 @@ from dgpath.training.batch import Output
 from dgpath.training.card import ModelCard
 from dgpath.training.encoder import FrozenEncoder, build_backbone
 from dgpath.training.model_files import BACKBONE_FILE, copy_file, read_model, write_model
-from dgpath.training.network import Network, feature_mlp
+from dgpath.training.network import LinearExtractor, Network, feature_mlp
 from dgpath.training.options import TrainOptions
 from dgpath.training.pipeline import FEATURE_CHUNK, FeatureScaler, PixelPipeline
 from dgpath.training.runtime import Runtime, choose_device, has_bfloat16
@@ -294,7 +294,7 @@ class Model(nn.Module):
             pooling = self.aggregator.build(card.feature_width, train.width)
             return Network(pooling, train.width, outputs, attend=self.aggregator.attend)
         if card.feature_width and train.head == "linear":
-            return Network(nn.Linear(card.feature_width, train.width, bias=False), train.width, outputs)
+            return Network(LinearExtractor(card.feature_width, train.width), train.width, outputs)
         if card.feature_width:
             return Network(feature_mlp(card.feature_width, train.width, train.dropout), train.width, outputs)
         assert self._backbone and card.geometry

@@ -80,6 +80,19 @@ class Network(nn.Module):
                 norm.track_running_stats = True
 
 
+class LinearExtractor(nn.Linear):
+    """A linear head's first layer. Its ``gain`` falls as the penalty rises, so that one rate suits any."""
+
+    gain: Tensor
+
+    def __init__(self, input_width: int, width: int) -> None:
+        super().__init__(input_width, width, bias=False)
+        self.register_buffer("gain", torch.ones(()))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input) * self.gain
+
+
 def feature_mlp(input_width: int, width: int, dropout: float) -> nn.Module:
     """The extractor on stored features, so that alignment and metric losses have weights to act on."""
     return nn.Sequential(

@@ -2,24 +2,26 @@
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dgpath.data.splits import patient_folds
 from dgpath.training.algorithm import StepAlgorithm, optimizers_of
 from dgpath.training.batch import Batch
+from dgpath.training.network import LinearExtractor
 from dgpath.training.source_data import SourceData
 from dgpath.training.validation import Validation, even_weights, judge
 
-PENALTIES = 10 ** np.arange(-3, 3.1, 0.5)
+PENALTIES = 10 ** np.array([-3, -2.5, -2, -1.5, -1, -0.5, 0, 0.5, 1, 2, 3])
 _WITHOUT_FOLDS = 0.1
 _MOST_SAMPLES, _MOST_DIRECTIONS = 4096, 256
-_ITERATIONS = 30
+_ITERATIONS = 20
 
 
 def choose_penalty(data: SourceData, seed: int) -> tuple[float, Validation | None]:
-    """The penalty under which a linear model best predicts the training patients that it was not fitted on.
+    """One step above the penalty under which a linear model best predicts patients that it was not fitted on.
 
-    The model is ERM's, solved directly, so every arm gets the same answer.
+    Those patients share the sources' sites, and a new site needs more caution. The model is ERM's, solved
+    directly, so every arm gets the same answer.
     """
     sample = data.training_sample(_MOST_SAMPLES)
     labels, targets = sample.labels.cpu(), sample.targets.cpu()
@@ -28,8 +30,12 @@ def choose_penalty(data: SourceData, seed: int) -> tuple[float, Validation | Non
         return _WITHOUT_FOLDS, None
     weights = even_weights(sample.target, labels, sample.sites.cpu())
     logits = out_of_fold_logits(sample, weights, folds, torch.tensor(PENALTIES, dtype=torch.float32))
-    # The loss chooses: a count of hits is too coarse on a few hundred slides.
+    # The loss chooses unless the user names a metric: a count of hits is too coarse on a few hundred slides.
     best = int(sample.target.loss(logits, targets, weights).nan_to_num(torch.inf).argmin())
+    if data.metric != sample.target.verdict_metrics[0]:
+        ranks = [judge(sample.target, each, targets, weights, data.metric).rank for each in logits]
+        best = ranks.index(max(ranks))
+    best = min(best + 1, len(PENALTIES) - 1)
     return float(PENALTIES[best]), judge(sample.target, logits[best], targets, weights, data.metric)
 
 
@@ -71,16 +77,17 @@ def _principal_components(features: Tensor, weights: Tensor) -> Tensor:
 def penalise(algorithm: StepAlgorithm, penalty: float) -> None:
     """Add the gradient of ``penalty``/2·|W|² before each update, W being the product of the two layers."""
     extractor, outer = algorithm.network.extractor, algorithm.network.classifier.weight
-    if not isinstance(extractor, nn.Linear):
+    if not isinstance(extractor, LinearExtractor):
         return
-    inner = extractor.weight
+    inner, gain = extractor.weight, 1 / (1 + penalty)
+    extractor.gain.fill_(gain)
 
     @torch.no_grad()
     def add_gradient(*_: object) -> None:
         if inner.grad is not None and outer.grad is not None:
             product = outer @ inner
-            inner.grad.addmm_(outer.T, product, alpha=penalty)
-            outer.grad.addmm_(product, inner.T, alpha=penalty)
+            inner.grad.addmm_(outer.T, product, alpha=penalty * gain**2)
+            outer.grad.addmm_(product, inner.T, alpha=penalty * gain**2)
 
     for optimizer in optimizers_of(algorithm):
         if any(weight is inner for group in optimizer.param_groups for weight in group["params"]):
