@@ -7,7 +7,7 @@ import numpy as np
 from dgpath.adaptation.space import MOST_LEADING_AXES, SourceSpace
 
 _FLAGGED = 0.05
-_FOLDS = 5
+_FOLDS = 8
 _LEAST_SITE = 20  # rows, for a site's own share to mean something
 
 

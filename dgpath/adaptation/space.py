@@ -60,8 +60,8 @@ class SourceSpace:
         smallest axes are mostly noise, and at full weight they hide the difference between organs.
         """
         enough = np.searchsorted(self.variances.cumsum(), _LEADING_VARIANCE * self.width)
-        leading = self.variances[: min(int(enough), MOST_LEADING_AXES)].clip(1e-6)
-        standard = (descriptors - self.mean) / self.scale
+        leading = self.variances[: min(int(enough), MOST_LEADING_AXES, self.width - 1)].clip(1e-6)
+        standard = (descriptors - self.mean) / self.scale.astype(float)
         along = np.square(standard @ self.axes[:, : len(leading)])
         rest = (np.square(standard).sum(1) - along.sum(1)).clip(0)
         shared = (self.width - leading.sum()) / (self.width - len(leading))

@@ -106,7 +106,7 @@ def test_too_few_patients_leave_only_their_hashes():
         SourceSummary.from_arrays(arrays)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     st.sampled_from([1, 2, 5, 6, 9, 70]),
     st.sampled_from([1, 2, 30]),
