@@ -9,10 +9,9 @@ import pytest
 import torch
 from filelock import FileLock
 
-from dgpath import InputError, load_cohort
+from dgpath import InputError, embed, load_cohort
 from dgpath.data.feature_files import FeatureFiles
 from dgpath.embedding.embedder import Embedder
-from dgpath.embedding.run import embed
 from dgpath.training.encoder import FrozenEncoder
 from dgpath_plugins.backbones.cnn3 import ThreeLayerCNN
 from slide_files import SECTION_CELLS, glass, section, write_slide
@@ -64,8 +63,7 @@ def test_each_row_holds_the_features_of_the_pixels_at_its_coordinates(slides, tm
     assert not (tmp_path / "out/.patches").exists()
 
 
-@pytest.mark.parametrize("size", [None])
-def test_dinov2_agrees_with_transformers_own_processor_and_model(size, real_data, tmp_path):
+def test_dinov2_agrees_with_transformers_own_processor_and_model(real_data, tmp_path):
     transformers, name = pytest.importorskip("transformers"), "facebook/dinov2-small"
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(name)
@@ -73,12 +71,10 @@ def test_dinov2_agrees_with_transformers_own_processor_and_model(size, real_data
     except OSError:
         pytest.skip(f"needs {name} from the Hugging Face Hub")
     slide = real_data / "slides/CMU-1-Small-Region.svs"
-    (result,) = embed(slide, tmp_path, backbone=f"hf:{name}", size=size, max_patches=2, precision="fp32")
+    (result,) = embed(slide, tmp_path, backbone=f"hf:{name}", size=224, max_patches=2, precision="fp32")
     features, coords, _ = read(result.features)
     with torch.no_grad():
-        expected = model(
-            **processor(patches_at(slide, coords, size or 256), return_tensors="pt")
-        ).pooler_output
+        expected = model(**processor(patches_at(slide, coords, 224), return_tensors="pt")).pooler_output
     assert torch.cosine_similarity(torch.tensor(features), expected).min() > 0.999
 
 

@@ -1,20 +1,36 @@
 import copy
+import functools
 
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
-from dgpath import Backbone, InputError
-from dgpath.training import tuning
+from dgpath import Backbone, InputError, StepAlgorithm, load_model
+from dgpath.plugin.base import from_spec
+from dgpath.plugin.registry import registry
+from dgpath.training import in_memory, tuning
 from dgpath.training.encoder import build_backbone
+from dgpath.training.loop import fit
 from dgpath.training.tuning import apply_tune, parse_tune
 from dgpath.training.winograd import use_winograd
 from dgpath_plugins.backbones.cnn3 import ThreeLayerCNN
 from dgpath_plugins.backbones.hf import HuggingFace
 from dgpath_plugins.backbones.resnet import ResNet18
 from dgpath_plugins.backbones.timm import Timm
+from tiny_studies import results_in, study, write_patches
 
 VIT = Timm(model="vit_tiny_patch16_224", arguments={"img_size": 32, "embed_dim": 12, "depth": 3})
+STEP_ALGORITHMS = [
+    *(
+        {"name": name}
+        for name in registry().names("algorithm")
+        if issubclass(registry().get("algorithm", name), StepAlgorithm)
+    ),
+    {"name": "masf", "second_order": True},
+    {"name": "mldg", "second_order": True},
+]
 
 
 def trainable(module):
@@ -95,3 +111,63 @@ def test_lora_with_nothing_to_adapt_is_refused():
     pytest.importorskip("peft")
     with pytest.raises(InputError, match="no plain linear layer"):
         apply_tune(Backbone(), nn.Sequential(nn.Conv2d(3, 3, 3, groups=3)), "lora:1")
+
+
+@pytest.mark.parametrize("tune", ["last:1", "lora:2"])
+@pytest.mark.parametrize("spec", STEP_ALGORITHMS, ids=lambda spec: "-".join(map(str, spec.values())))
+def test_every_step_algorithm_moves_what_is_tuned_and_nothing_else(spec, tune, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.setattr(in_memory, "ModelCard", functools.partial(in_memory.ModelCard, tune=tune))
+    resolved = HuggingFace.check_settings["resolved"]
+    backbone = HuggingFace(
+        model="tiny", resolved=resolved | {"config": resolved["config"] | {"num_hidden_layers": 2}}
+    )
+    patches, rows = (
+        np.random.default_rng(0).integers(256, size=(12, 28, 28, 3), dtype=np.uint8),
+        np.arange(12),
+    )
+    model, data = in_memory.prepare(
+        from_spec("algorithm", spec),
+        patches,
+        rows % 2,
+        rows % 3,
+        backbone=backbone,
+        steps=3,
+        batch_size=12,
+        weight_decay=0,
+    )
+    extractor = model.algorithm.network.extractor
+    before = copy.deepcopy(extractor.state_dict())
+    fit(model, data, keep_best=False)
+    moved = {name for name, weight in extractor.state_dict().items() if not torch.equal(weight, before[name])}
+    # A bias on attention's keys cancels in the softmax.
+    assert {name for name in trainable(extractor) if "weight" in name} <= moved <= set(trainable(extractor))
+
+
+def test_a_study_compares_tunings_and_stores_only_what_was_tuned(tmp_path):
+    pytest.importorskip("peft")
+    torch.save(VIT.build(32).state_dict(), tmp_path / "base.pt")
+    study(
+        write_patches(tmp_path / "patches"),
+        "erm",
+        tmp_path / "out",
+        backbone=f"timm:{VIT.model}",
+        weights=tmp_path / "base.pt",
+        tune=["last:1", "lora:2"],
+        settings={"timm.arguments": VIT.arguments},
+    )
+    results = results_in(tmp_path / "out")
+    assert [comparison["baseline"] for comparison in results["comparisons"]] == ["erm"]
+    patches = np.random.default_rng(0).integers(256, size=(2, 16, 16, 3), dtype=np.uint8)
+    for run in results["runs"]:
+        model = load_model(folder := tmp_path / "out" / run["folder"])
+        stored = safetensors.torch.load_file(folder / "model.safetensors")
+        assert {name for name in stored if "extractor" in name} == {
+            name for name in trainable(model) if "extractor" in name
+        }
+        model.save(tmp_path / "copy")
+        np.testing.assert_array_equal(load_model(tmp_path / "copy").predict(patches), model.predict(patches))
+    base = tmp_path / "copy/backbone.safetensors"
+    safetensors.torch.save_file(VIT.build(32).state_dict(), base)
+    with pytest.raises(InputError, match=r"backbone\.safetensors"):
+        load_model(tmp_path / "copy")
