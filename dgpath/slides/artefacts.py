@@ -1,4 +1,4 @@
-"""What is on a slide but is not its tissue: padding, pen marks and blur."""
+"""What is on a slide but is not its tissue: padding, a pen's colours and blur."""
 
 import numpy as np
 
@@ -10,14 +10,28 @@ def padding(overview: np.ndarray) -> np.ndarray:
     return np.maximum(np.maximum(overview[..., 0], overview[..., 1]), overview[..., 2]) < 16
 
 
-def pen_marks(overview: np.ndarray) -> np.ndarray:
-    """bool (H, W): green, blue and black ink. Haematoxylin and eosin both take more green light than red."""
+def pen_colours(overview: np.ndarray) -> np.ndarray:
+    """bool (H, W): green, blue and black. Haematoxylin and eosin both take more green light than red."""
     red, green, blue = (overview[..., channel].astype(np.int16) for channel in range(3))
     brightest = np.maximum(np.maximum(red, green), blue)
     is_green = (green - red > 20) & (green > blue - 20)
     is_blue = (blue - red > 70) & (green > red - 8)
     is_black = (brightest < 100) & (brightest - np.minimum(np.minimum(red, green), blue) < 20)
     return is_green | is_blue | (is_black & (brightest >= 16))
+
+
+def widest(image: np.ndarray, side: int) -> np.ndarray:
+    """The maximum in an odd square around each pixel, over the last two axes. Quicker than SciPy's."""
+    for axis in (-2, -1):
+        image, reach = image.swapaxes(axis, -1), 0
+        while reach < side // 2:
+            shift = min(reach + 1, side // 2 - reach)
+            wider = image.copy(order="K")
+            np.maximum(wider[..., shift:], image[..., :-shift], out=wider[..., shift:])
+            np.maximum(wider[..., :-shift], image[..., shift:], out=wider[..., :-shift])
+            image, reach = wider, reach + shift
+        image = image.swapaxes(axis, -1)
+    return image
 
 
 def is_blurred(patch: np.ndarray, step: int = 1) -> bool:

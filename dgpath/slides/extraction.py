@@ -4,10 +4,12 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from scipy import ndimage
 
 from dgpath.errors import InputError
 from dgpath.slides import artefacts
+from dgpath.slides.cells import COARSEST_MPP, Cells
+from dgpath.slides.glass import glass_colour
+from dgpath.slides.ink import find_ink
 from dgpath.slides.options import TileOptions
 from dgpath.slides.preview import draw_preview
 from dgpath.slides.reader import Slide, open_slide
@@ -18,6 +20,7 @@ from dgpath.slides.store import ENCODERS, StoreWriter, write_store
 
 MAX_POSITIONS = 4_000_000
 _OVERVIEW_MPP = 8
+_USUAL_MPP = 0.5  # of patches, where nothing tells
 _MAX_OVERVIEW_SIDE = 3072
 _MAX_MARKED_SHARE = 0.1
 _BLURRED = b""
@@ -79,16 +82,22 @@ def make_grid(slide: Slide, scale: Scale, options: TileOptions, regions: Regions
     rgba = slide.rgba_thumbnail(_overview_side(slide, scale))
     overview = slide.on_background(rgba)
     is_scanned = rgba[..., 3] > 250
-    marked = np.zeros_like(is_scanned)
-    if options.padding:
-        marked |= artefacts.padding(overview)
-    if options.pen:
-        marked |= artefacts.pen_marks(overview)
+    is_padding = artefacts.padding(overview)
+    is_lit = is_scanned & ~is_padding
+    glass = glass_colour(slide, overview, is_lit)
+    marked = is_padding if options.padding else np.zeros_like(is_padding)
+    mpp = (scale.mpp or _USUAL_MPP) * scale.size / scale.size_level0
+    if options.pen == "colours" or (options.pen and mpp > COARSEST_MPP):
+        marked |= artefacts.pen_colours(overview)
+    elif options.pen:
+        # Nuclei under dark ink are as black as padding, but not as wide.
+        is_slide = is_scanned & ~artefacts.widest(~artefacts.widest(~is_padding, 9), 9)
+        marked |= find_ink(Cells(slide, overview, is_slide, glass, mpp, scale.size_level0)) & is_lit
     marked &= is_scanned
     has_marks = marked.any()
     # A mark's rim is a blend of its colour and the glass, and would pass for tissue.
-    unusable = ~is_scanned | (ndimage.maximum_filter(marked, 3) if has_marks else marked)
-    grid = PatchGrid(slide, scale, coords, overview, unusable)
+    unusable = ~is_scanned | (artefacts.widest(marked, 3) if has_marks else marked)
+    grid = PatchGrid(slide, scale, coords, overview, unusable, glass)
     if has_marks:
         grid = grid.select(grid.share(marked) <= _MAX_MARKED_SHARE)
     if regions is not None:
@@ -110,7 +119,7 @@ def _write_patches(grid: PatchGrid, scale: Scale, options: TileOptions, writer: 
     """Returns how many patches were skipped as ``damaged`` and as ``blurred``."""
     encode = ENCODERS[options.encoding]
     # Focus is judged at about 0.5 µm/px: finer or enlarged pixels are always smooth.
-    step = round(max(0.5 / (scale.mpp or 0.5), scale.size / scale.window, 1))
+    step = round(max(0.5 / (scale.mpp or _USUAL_MPP), scale.size / scale.window, 1))
 
     def encode_if_sharp(patch: np.ndarray) -> bytes:
         if options.blur and artefacts.is_blurred(patch, step):

@@ -25,10 +25,17 @@ class PatchGrid:
     - ``patch_size``: a patch's side in pixels; ``patch_size_level0``: the side that it covers in level 0
     - ``overview``: the scanned area as uint8 (H, W, 3); ``patch_size_overview``: a patch's side in it
     - ``unusable``: bool (H, W), where the overview is unscanned, padding or pen
+    - ``glass``: red, green and blue of the bare glass, or white if none shows
     """
 
     def __init__(
-        self, slide: Slide, scale: Scale, coords: np.ndarray, overview: np.ndarray, unusable: np.ndarray
+        self,
+        slide: Slide,
+        scale: Scale,
+        coords: np.ndarray,
+        overview: np.ndarray,
+        unusable: np.ndarray,
+        glass: tuple[int, int, int] = (255, 255, 255),
     ) -> None:
         self.slide = slide
         self.coords = coords
@@ -36,6 +43,7 @@ class PatchGrid:
         self.patch_size_level0 = scale.size_level0
         self.overview = overview
         self.unusable = unusable
+        self.glass = glass
         self.patch_size_overview = scale.size_level0 * max(overview.shape[:2]) / max(slide.bounds[2:])
         self._scale = scale
 

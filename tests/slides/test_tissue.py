@@ -153,7 +153,7 @@ def test_fibres_are_sharp_whichever_way_they_lie():
 
 def test_real_tissue_is_neither_pen_nor_blur_until_it_is_blurred(real_data):
     images = [Image.open(path) for path in sorted((real_data / "kather2016").rglob("*.jpg"))[::20]]
-    assert max(artefacts.pen_marks(np.asarray(image.reduce(14))).mean() for image in images) < 0.1
+    assert max(artefacts.pen_colours(np.asarray(image.reduce(14))).mean() for image in images) < 0.1
     assert not any(artefacts.is_blurred(np.asarray(image)) for image in images)
     blurred = [np.asarray(image.filter(ImageFilter.GaussianBlur(4))) for image in images]
     assert np.mean([artefacts.is_blurred(patch) for patch in blurred]) > 0.9

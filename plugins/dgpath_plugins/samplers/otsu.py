@@ -4,6 +4,7 @@ from skimage.filters import threshold_otsu
 
 from dgpath import PatchGrid, PatchSampler, option
 
+_CLEAR_GLASS = 243
 _MIN_CONTRAST = 30  # Grey levels below the glass. Uneven lighting stays within that.
 _MIN_STAIN = 10  # Spread between the colour channels, beyond the glass's own tint.
 
@@ -43,27 +44,15 @@ class Otsu(PatchSampler):
         otsu = threshold_otsu(hist=counts) if np.count_nonzero(counts) > 1 else -1
         if self.plain:
             return usable & (grey <= otsu)
-        glass = _glass_colour(grid.overview, grey, usable)
-        glass_grey = int(np.dot(glass, (27, 92, 9))) >> 7
-        red, green, blue = (channel - level for channel, level in zip(channels, glass, strict=True))
+        # What each channel lacks of the glass's light, as it would be on clear glass.
+        red, green, blue = (
+            np.rint((level - np.arange(256)) * max(_CLEAR_GLASS / level, 1)).astype(np.int16).take(channel)
+            for channel, level in zip(channels, grid.glass, strict=True)
+        )
+        shade = (red.astype(np.int32) * 27 + green.astype(np.int32) * 92 + blue.astype(np.int32) * 9) >> 7
         spread = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
-        is_stained = (spread >= _MIN_STAIN) & (grey < glass_grey - 4)
-        return usable & (is_stained | (grey <= min(otsu, glass_grey - _MIN_CONTRAST)))
-
-
-def _glass_colour(overview: np.ndarray, grey: np.ndarray, usable: np.ndarray) -> list[int]:
-    """The median of what is bright, even and not pink, or white if the image has no such part."""
-    step = max(max(grey.shape) // 256, 1)
-    is_even = np.abs(np.diff(grey[::step], axis=1, append=grey[::step, -1:]))[:, ::step] <= 2
-    colours = overview[::step, ::step][is_even & usable[::step, ::step]].astype(np.int16)
-    red, green, blue = colours.T
-    darkest = colours.min(axis=1)
-    is_glass = (darkest > 160) & (np.minimum(red, blue) - green < 8) & (np.ptp(colours, axis=1) < 32)
-    # Scanners fill what they skip with pure white, which is brighter than their glass.
-    for candidates in (is_glass & (darkest < 254), is_glass):
-        if candidates.sum() > 0.02 * is_even.size:
-            return np.median(colours[candidates], axis=0).astype(int).tolist()
-    return [255, 255, 255]
+        is_stained = (spread >= _MIN_STAIN) & (shade > 4)
+        return usable & (is_stained | ((grey <= otsu) & (shade >= _MIN_CONTRAST)))
 
 
 def _fill_holes(mask: np.ndarray, max_area: float) -> np.ndarray:
