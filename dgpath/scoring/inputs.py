@@ -73,7 +73,9 @@ def _read_file(path: Path, reading: Reading) -> pd.DataFrame:
             try:
                 return table_from_frame(read(path), ())
             except ImportError as error:
-                raise InputError(f"Reading {path} needs pyarrow. Run: pip install pyarrow") from error
+                raise InputError(
+                    f"Reading {path} needs pyarrow. Run: pip install 'dgpath[parquet]'"
+                ) from error
             except (OSError, ValueError) as error:
                 raise InputError(
                     f"Cannot read {path} ({error}). Check the path, or save it as CSV."

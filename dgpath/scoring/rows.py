@@ -92,6 +92,7 @@ class _Cells:
                 return values
         except ValueError:
             pass  # The slower reader takes decimal commas, and names the cell that is no number.
+        texts = texts.map(str)
         self._refuse_gaps(map_distinct(texts, may_be_gap, bool), title)
         try:
             return read_numbers(texts, title)

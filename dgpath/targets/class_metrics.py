@@ -98,8 +98,12 @@ def auc_tally(own: np.ndarray, rivals: np.ndarray, *scores: np.ndarray) -> Tally
 
 def _beaten(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
     """For each score, how many of ``others`` are lower. A tie counts half."""
-    others = np.sort(others)
-    return (others.searchsorted(scores, "left") + others.searchsorted(scores, "right")) / 2
+    others, order = np.sort(others), scores.argsort()  # Searching in order keeps to the processor's cache.
+    beaten = np.empty(len(scores))
+    beaten[order] = (
+        others.searchsorted(scores[order], "left") + others.searchsorted(scores[order], "right")
+    ) / 2
+    return beaten
 
 
 def _rates(right: np.ndarray, support: np.ndarray, called: np.ndarray, beta: float) -> dict[str, np.ndarray]:

@@ -63,8 +63,9 @@ class Classification(Target):
 
         if outputs.ndim == 2 and weights is None:
             return F.cross_entropy(outputs, targets)
-        chosen = targets.expand(outputs.shape[:-1])[..., None]
-        return weighted_mean(-outputs.log_softmax(-1).gather(-1, chosen)[..., 0], weights)
+        # A softmax over a few classes is several times quicker where they are not the last axis.
+        chosen = targets.expand(outputs.shape[:-1])[..., None, :]
+        return weighted_mean(-outputs.mT.log_softmax(-2).gather(-2, chosen)[..., 0, :], weights)
 
     def decode(self, outputs: np.ndarray) -> np.ndarray:
         odds = np.exp(outputs - outputs.max(-1, keepdims=True))
