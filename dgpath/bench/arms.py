@@ -121,7 +121,8 @@ def arm_names(request: Request) -> list[str]:
         for extra in set(extras) - {_AVERAGING}:
             request.settings().create("transform", extra)
     for backbone in listed(options.backbone):
-        registry().get("backbone", backbone.removeprefix("backbone:").partition(":")[0])
+        # Not imported yet: a study of features never needs it, and torchvision takes seconds.
+        registry().entry("backbone", backbone.removeprefix("backbone:").partition(":")[0])
     return list(dict.fromkeys(names))
 
 

@@ -92,11 +92,14 @@ class Registry:
     def names(self, kind: str) -> list[str]:
         return sorted(self.entries[kind])
 
+    def entry(self, kind: str, name: str) -> Entry:
+        if name not in self.entries[kind]:
+            raise self._unknown(kind, name, self.entries[kind])
+        return self.entries[kind][name]
+
     def get(self, kind: str, name: str) -> Any:
         """The plugin's class, imported now if it was registered by reference."""
-        entry = self.entries[kind].get(name)
-        if entry is None:
-            raise self._unknown(kind, name, self.entries[kind])
+        entry = self.entry(kind, name)
         try:
             cls = pkgutil.resolve_name(entry.target) if isinstance(entry.target, str) else entry.target
             if getattr(cls, "kind", None) != kind or getattr(cls, "name", None) != name:
