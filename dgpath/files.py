@@ -1,6 +1,5 @@
 """Files that are whole or absent, and names that are safe for them."""
 
-import errno
 import hashlib
 import json
 import os
@@ -14,8 +13,6 @@ from typing import Any
 import platformdirs
 
 from dgpath.errors import InputError, NewerFormatError
-
-FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def default_cache() -> Path:
@@ -43,7 +40,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        if error.errno in FULL_DISK:  # A failed write does not say where.
+        if error.errno and error.filename in (None, str(partial)):  # A failed write does not say where.
             error.filename = str(path)
         raise
     finally:

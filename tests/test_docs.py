@@ -17,7 +17,7 @@ import pytest
 import typer
 from PIL import Image
 
-from dgpath.bench.config import Request
+from dgpath.bench.request import Request
 from dgpath.cli.app import app
 from dgpath.plugin.registry import registry
 from dgpath.testing._runner import CHECKS

@@ -61,7 +61,7 @@ def check_arm(arm: Arm, cohort: Cohort, labels: str, options: StudyOptions) -> N
         raise InputError(
             f"--tune {recipe.tune} keeps the other weights as they start. Leave out --weights none."
         )
-    for plugin in _plugins_of(recipe):
+    for plugin in plugins_of(recipe):
         if cohort.task not in getattr(plugin, "tasks", (cohort.task,)):
             raise InputError(
                 f"The {plugin.kind} {plugin.name} does not work with --task {cohort.task}, only with "
@@ -85,7 +85,7 @@ def unused_settings(
 ) -> Iterator[str]:
     """``others`` are what the study uses beside its arms."""
     chosen = request.chosen()
-    by_arm = {arm.name: {(each.kind, each.name) for each in _plugins_of(arm.recipe)} for arm in arms}
+    by_arm = {arm.name: {(each.kind, each.name) for each in plugins_of(arm.recipe)} for arm in arms}
     used = {("dataset", cohort.name), ("dataset", request.options.data)}.union(*by_arm.values())
     used |= {(plugin.kind, plugin.name) for owner in others for plugin in _plugins_in(owner)}
     yield from _idle(chosen, used, "this study")
@@ -112,7 +112,7 @@ def _idle(settings: Settings, used: set[Name], user: str) -> Iterator[str]:
                 yield f"Setting {paths} has no effect: {user} does not use the {kind} {name}."
 
 
-def _plugins_of(recipe: Recipe) -> Iterator[Plugin]:
+def plugins_of(recipe: Recipe) -> Iterator[Plugin]:
     specs = [
         ("algorithm", recipe.algorithm),
         ("aggregator", recipe.aggregator),

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from dgpath.adaptation.adapter import DEFAULT_ADAPTER, Adapter
 from dgpath.bench import version1
@@ -63,6 +64,7 @@ class Plan:
     grid: Grid
     runs: list[Run]
     notes: list[str]
+    listed_files: pd.Series
 
     @property
     def holdouts(self) -> list[str]:
@@ -122,7 +124,7 @@ def load_study(request: Request, data: Any = None) -> Study:
 def make_plan(study: Study, tiler: Tiler, out: Path, inputs: Path | None = None) -> Plan:
     """``inputs`` is where the cohort and folds go for the jobs to read, if not into ``out``."""
     request, options, notes = study.request, study.request.options, []
-    tiling = request.settings().build(TileOptions)
+    tiling, listed_files = request.settings().build(TileOptions), study.cohort.items["path"]
     cohort = index_cohort(
         study.cohort, tiling, tiler, per_cell=options.patches_per_cell, strict=options.strict
     )
@@ -151,7 +153,7 @@ def make_plan(study: Study, tiler: Tiler, out: Path, inputs: Path | None = None)
     grid = Grid(request, cohort, study.labels, arms, out, study.cache, len(seeded) * len(arms), inputs)
     # ERM is the quickest, so it goes last in each fold and no worker is left with a long run at the end.
     runs = [grid.run(arm, fold, seed) for seed, fold in seeded for arm in reversed(arms)]
-    return Plan(study, folds, splitter.small_sites, grid, runs, [*notes, *grid.notes])
+    return Plan(study, folds, splitter.small_sites, grid, runs, [*notes, *grid.notes], listed_files)
 
 
 def _choose_protocol(request: Request) -> Protocol:

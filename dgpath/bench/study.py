@@ -10,16 +10,19 @@ from filelock import FileLock
 from pandas.api.types import is_list_like
 from rich.console import Console
 
+from dgpath.bench.checks import plugins_of
 from dgpath.bench.folder import claim, publish
 from dgpath.bench.machine import executor_for
 from dgpath.bench.overview import describe_plan, describe_study
-from dgpath.bench.plan import load_study, make_plan
+from dgpath.bench.plan import Plan, load_study, make_plan
+from dgpath.bench.receipt import Receipt
 from dgpath.bench.request import Request
 from dgpath.bench.results import collect
 from dgpath.bench.workers import Workers
 from dgpath.console import make_console
 from dgpath.errors import InputError
 from dgpath.executors.local import available_cores
+from dgpath.plugin.fingerprint import option_files
 from dgpath.plugin.registry import registry
 from dgpath.report.terminal import print_results
 from dgpath.slides.tiling import tile_slides
@@ -127,7 +130,9 @@ def run_study(
     return conduct(request, make_console(quiet=quiet), request.command, None if is_named else data)
 
 
-def conduct(request: Request, console: Console, command: str, data: Any = None) -> StudyResult:
+def conduct(
+    request: Request, console: Console, command: str, data: Any = None, receipt: Receipt | None = None
+) -> StudyResult:
     study = load_study(request, data)
     request, options = study.request, study.request.options
     out = claim(options.out)
@@ -149,9 +154,28 @@ def conduct(request: Request, console: Console, command: str, data: Any = None) 
 
             with console.status("Writing the report"):
                 console.print(f"Report: {write_report(out)}", soft_wrap=True)
+        if receipt and not workers.failures and (inputs := _input_files(plan)):
+            receipt.write(inputs)
     console.print(f"Results, predictions and models: {out}", soft_wrap=True)
     if results["final"]:
         console.print(f"Models trained on all sites: {out / 'final'}", soft_wrap=True)
     if archive:
         console.print(f"The folder's earlier results are kept in {archive}", soft_wrap=True)
     return StudyResult(out, results)
+
+
+def _input_files(plan: Plan) -> list[str | Path]:
+    """Every file that the results depend on, where that is known: for a manifest of features."""
+    study, table = plan.study, plan.study.request.settings().section("table")
+    is_listed = (
+        study.cohort.kind == "features" and Path(study.request.options.data).is_file() and "root" not in table
+    )
+    if not is_listed or any(isinstance(extra, type) for extra in registry().extras):
+        return []
+    plugins = [
+        study.protocol,
+        *study.adapters,
+        *(each for arm in study.arms for each in plugins_of(arm.recipe)),
+    ]
+    named = [path for plugin in plugins for path in option_files(plugin)]
+    return [study.request.options.data, table.get("clinical", ""), *plan.listed_files, *named]

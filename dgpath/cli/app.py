@@ -13,6 +13,7 @@ import dgpath
 import dgpath.cli
 from dgpath.console import make_console
 from dgpath.errors import InputError
+from dgpath.executors.full_disk import full_disk_behind
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
@@ -43,6 +44,9 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="dgpath")
-    except InputError as error:
-        make_console(stderr=True).print(Text.assemble(("Error: ", "bold red"), str(error)), soft_wrap=True)
+    except (InputError, OSError) as error:
+        cause = full_disk_behind(error) or error
+        if not isinstance(cause, InputError):
+            raise
+        make_console(stderr=True).print(Text.assemble(("Error: ", "bold red"), str(cause)), soft_wrap=True)
         sys.exit(2)

@@ -7,8 +7,9 @@ import typer
 from typer import Option
 
 from dgpath.allocator import keep_freed_memory
+from dgpath.bench.receipt import Receipt
 from dgpath.cli import flags
-from dgpath.console import make_console
+from dgpath.console import make_console, warn
 
 _FOLDS, _SCORING, _TRAINING, _EXECUTION = "Folds", "Scoring", "Training", "Execution"
 
@@ -151,6 +152,10 @@ def command(
     """
     given = flags.given(**locals())
     keep_freed_memory()
+    # A study file may name another folder, and a dry run has its own output.
+    receipt = None if config or dry_run else Receipt(Path(out or "dgpath-out").expanduser())
+    if receipt and (results := receipt.results()):
+        return _show_again(results, receipt.out)
 
     from dgpath.bench.request import Request
     from dgpath.plugin.settings import parse_assignments
@@ -169,6 +174,19 @@ def command(
 
     from dgpath.bench.study import conduct
 
-    if conduct(request, make_console(), shlex.join(["dgpath", *sys.argv[1:]])).failures:
+    if conduct(request, make_console(), shlex.join(["dgpath", *sys.argv[1:]]), receipt=receipt).failures:
         raise typer.Exit(1)
     return None
+
+
+def _show_again(results: dict[str, Any], out: Path) -> None:
+    from dgpath.report.terminal import print_results
+
+    console, runs = make_console(), len({run["folder"] for run in results["runs"] + results["final"]})
+    for message in results["cohort"]["warnings"]:
+        warn(console, message)
+    console.print(f"Runs: {runs} ({runs} finished already). No file has changed since.", soft_wrap=True)
+    print_results(console, results)
+    if results["config"]["report"]:
+        console.print(f"Report: {out / 'report.html'}", soft_wrap=True)
+    console.print(f"Results, predictions and models: {out}", soft_wrap=True)

@@ -60,10 +60,6 @@ class BalancedSampler:
         self._lanes = [_cycle(np.flatnonzero(lanes == lane), turns) for lane in range(lanes.max() + 1)]
         self._per_lane = size // len(self._lanes)
         self._epochs: dict[int, tuple[int, np.ndarray]] = {}
-        self.frequencies = np.empty(len(units))
-        """How often each unit is drawn, as a share of all draws."""
-        for (_, _, members), lane, count in zip(self._cells, lanes, turns, strict=True):
-            self.frequencies[members] = count / len(self._lanes[lane]) / len(self._lanes) / len(members)
 
     def units_at(self, step: int) -> np.ndarray:
         """Indices of the step's units, ordered by site."""

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import dgpath
-from dgpath.bench.prepared import load_prepared
-from dgpath.bench.sites import CachedFeatures
+from dgpath.data.indexed import load_indexed
 from dgpath.evaluation.scoring import TEXT_COLUMNS, score_study
 from dgpath.plugin.registry import registry
 from dgpath.report.page import read_results
@@ -46,7 +45,7 @@ def test_a_study_folder_opens_whole(v1, north, cli):
     folder = v1 / "study"
     results = read_results(folder)
     held_out, source = (read_csv(folder / f"{name}predictions.csv", TEXT_COLUMNS) for name in ("", "source_"))
-    assert len(load_prepared(folder / results["cohort"]["items"], "patches").items) == 18
+    assert len(load_indexed(folder / results["cohort"]["items"], "patches").items) == 18
     assert [run["algo"] for run in results["runs"]] == ["erm", "masf"]
     for run, again in zip(results["runs"], score_study(results, held_out, source)["runs"], strict=True):
         assert again["metrics"]["confusion"] == run["metrics"]["confusion"]
@@ -63,7 +62,7 @@ def test_a_frozen_model_opens_and_takes_its_cached_features(v1, north):
     model, expected = dgpath.load_model(v1 / "model"), np.loadtxt(v1 / "model-on-north.csv", delimiter=",")
     assert (model.classes, model.patch_size) == (["normal", "tumor"], 16)
     np.testing.assert_allclose(model.predict(north), expected, atol=1e-3)
-    features = CachedFeatures(list(v1.glob("features/v1/*.npy"))).read(np.arange(len(north)))
+    features = np.load(next(v1.glob("features/v1/*.npy")))[: len(north)]
     np.testing.assert_allclose(model.predict(features), expected, atol=1e-3)
 
 

@@ -4,12 +4,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from dgpath import Cohort, Splitter
 from dgpath.data.batches import BalancedSampler, balanced_size, prefetch, read_units
-from dgpath.data.samples import Units, share_evenly, starts_of
-from dgpath.data.splits import split_fold
-from dgpath.training.in_memory import ArrayReader
+from dgpath.data.samples import ArrayReader, Units, share_evenly, starts_of
 
 SHARES = (0.15, 0.15)
+
+
+def split_fold(items, holdout, seed, shares):
+    return np.asarray(
+        Splitter(Cohort("toy", "patches", items), shares=shares).hold_out([holdout], seed).sides
+    )
 
 
 def messy_items(rng):
@@ -75,7 +80,15 @@ def units_of(labels, sites, counts=None, views=1):
     readers = [
         ArrayReader(np.array([(p + 1, v) for p in range(counts.sum())], np.float32)) for v in range(views)
     ]
-    return Units(readers, starts_of(counts), counts, np.asarray(labels), np.asarray(sites))
+    return Units(
+        readers,
+        starts_of(counts),
+        counts,
+        np.asarray(labels),
+        np.asarray(sites),
+        None,
+        np.arange(len(counts)),
+    )
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -87,7 +100,7 @@ def test_batches_are_balanced_and_depend_on_the_step_alone(seed):
     sites, labels = np.divmod(cells, sizes.shape[1])
     wanted = rng.integers(2, 60)
     sampler, resumed = (
-        BalancedSampler(units_of(labels, sites), wanted, sizes.shape[1], seed) for _ in range(2)
+        BalancedSampler(units_of(labels, sites), wanted, sizes.shape[1], seed, "sites") for _ in range(2)
     )
     batches = [sampler.units_at(step) for step in range(12)]
     per_site = balanced_size(wanted, *sizes.shape) // len(sizes)
@@ -100,6 +113,42 @@ def test_batches_are_balanced_and_depend_on_the_step_alone(seed):
     uses = np.bincount(np.concatenate(batches), minlength=len(cells))
     assert all(np.ptp(uses[cells == cell]) <= 1 for cell in set(cells))
     assert list(resumed.units_at(7)) == list(batches[7])
+
+
+def uneven_cells(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, 9, (7, 3)) * (rng.random((7, 3)) < 0.5)
+    sizes[:, 0] += 1
+    sizes[:4] += 1
+    return np.divmod(rng.permutation(np.repeat(np.arange(sizes.size), sizes.ravel())), 3)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_batches_balance_classes_first_and_then_the_sites_of_each_class(seed):
+    sites, labels = uneven_cells(seed)
+    sampler = BalancedSampler(units_of(labels, sites), 42, 3, seed)
+    for step in range(5):
+        batch = sampler.units_at(step)
+        assert list(np.bincount(labels[batch])) == [14, 14, 14] and (np.diff(sites[batch]) >= 0).all()
+        for label in range(3):
+            drawn = np.bincount(sites[batch][labels[batch] == label], minlength=7)
+            assert np.ptp(drawn[np.unique(sites[labels == label])]) <= 1
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_equal_sites_can_be_kept_with_the_classes_nearly_balanced(seed):
+    sites, labels = uneven_cells(seed)
+    sampler = BalancedSampler(units_of(labels, sites), 42, 3, seed, "both")
+    batches = [sampler.units_at(step) for step in range(40)]
+    assert all(list(np.bincount(sites[batch])) == [6] * 7 for batch in batches)
+    assert np.bincount(labels[np.concatenate(batches)]) / (40 * 42) == pytest.approx(1 / 3, abs=0.11)
+
+
+def test_bins_are_drawn_as_often_as_they_occur():
+    sites, labels = uneven_cells(0)
+    sampler = BalancedSampler(units_of(labels, sites), 42, 3, 0, proportional=True)
+    uses = np.bincount(np.concatenate([sampler.units_at(step) for step in range(len(sites))]))
+    assert set(uses) == {42}
 
 
 @pytest.mark.parametrize("seed", range(10))
