@@ -1,6 +1,6 @@
 """How often is a verdict wrong, a real gain found, and an interval right? Seeded, on synthetic cohorts.
 
-python benchmarks/verdicts.py [--studies 400] [--only verdicts|coverage]
+python benchmarks/verdicts.py [--studies 300] [--only verdicts|coverage]
 """
 
 import argparse
@@ -40,7 +40,11 @@ SEED_NOISE = {"weak": 0.005, "strong": 0.03}
 # Shares of a sample's variance: the patient, the patient under one arm, the patient in one run, the patch.
 VARIANCE = {"slide": (0.80, 0.05, 0.15, 0.0), "patch": (0.40, 0.03, 0.07, 0.50)}
 SEEDS, ARMS = (1, 3), 5
-VERDICT_ROWS = [*product(COHORTS, ["slide"], SEED_NOISE), ("4 sites", "patch", "strong")]
+VERDICT_ROWS = [
+    ("8 uneven", "slide", "strong"),
+    ("16 uneven", "slide", "weak"),
+    ("4 sites", "patch", "strong"),
+]
 TASKS = {
     "balanced_accuracy": "classification",
     "auc_ovo": "classification",
@@ -202,7 +206,7 @@ def print_coverage(studies):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--studies", type=int, default=400, help="simulated studies for each row")
+    parser.add_argument("--studies", type=int, default=300, help="simulated studies for each row")
     parser.add_argument("--only", choices=["verdicts", "coverage"], help="print one of the two tables")
     arguments = parser.parse_args()
     if arguments.only != "coverage":

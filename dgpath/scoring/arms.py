@@ -1,13 +1,13 @@
 """The arms among the inputs: their names, their baselines, and which of them have no seeds."""
 
-import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from dgpath.errors import InputError, unknown_name
+from dgpath.plugin.registry import registry
 from dgpath.scoring.inputs import Input
 
 _ERM = "erm"
@@ -65,15 +65,26 @@ def _own_names(each: Input) -> list[str]:
     return each.rows["algo"].unique().tolist() if "algo" in each.rows else [each.name]
 
 
-def _baselines(name: str, chosen: str, twins: dict[str, list[str]], names: dict[str, bool]) -> list[str]:
-    """As in a study: the baseline, and the arm's own ERM twin, such as erm+hed for masf+hed."""
+def _baselines(name: str, chosen: str, stored: Mapping[str, list[str]], names: Collection[str]) -> list[str]:
+    """A study's arms keep their own baselines, unless another of its arms was chosen."""
     if name == chosen:
         return []
-    if name in twins:
-        stored = twins[name]
-        # Another baseline than the study's own stands in for all of them.
-        return stored if chosen in stored else [chosen, *(stored if not twins.get(chosen, True) else ())]
-    twin = re.sub(r"^[\w-]+", _ERM, name)
-    return list(
-        dict.fromkeys([chosen, *([twin] if chosen == _ERM and twin in names and twin != name else [])])
-    )
+    if name not in stored:
+        return _twins_by_name(name, names) if chosen == _ERM else [chosen]
+    if stored.get(chosen):
+        return [chosen]
+    return stored[name] if _leads_to(name, chosen, stored) else [chosen, *stored[name]]
+
+
+def _leads_to(name: str, chosen: str, stored: Mapping[str, list[str]]) -> bool:
+    return any(other == chosen or _leads_to(other, chosen, stored) for other in stored[name])
+
+
+def _twins_by_name(name: str, names: Collection[str]) -> list[str]:
+    """As a study pairs them: coral+hed+abmil with erm+abmil and erm+hed+abmil, and erm+abmil with erm."""
+    _, *words = name.split("+")
+    transforms = registry().names("transform") if words else []
+    parts = [word for word in words if word not in (*transforms, "swad")]
+    twins = ("+".join([_ERM, *each]) for each in (parts, [word for word in words if word != "swad"]))
+    plain, matched = (twin if twin in names and twin != name else None for twin in twins)
+    return list(dict.fromkeys([plain or _ERM, *([matched] if matched else [])]))

@@ -9,7 +9,7 @@ import pandas as pd
 
 from dgpath.errors import InputError
 from dgpath.evaluation.studies import PREDICTIONS_FILE, RESULTS_FILE
-from dgpath.files import checksums, file_digest, make_folder, write_json
+from dgpath.files import checksums, file_digest, make_folder, write_checked_json
 from dgpath.spreadsheet import write_csv
 
 _MARKER = ".dgpath-scores"
@@ -42,8 +42,6 @@ def write_folder(out: Path, results: dict[str, Any], predictions: pd.DataFrame) 
             for name in (name for name in _WRITTEN if (out / name).exists()):
                 (out / name).replace(archive / name)
         write_csv(predictions, out / PREDICTIONS_FILE)
-        results = results | {"files": checksums(out, [PREDICTIONS_FILE])}
-        write_json(out / RESULTS_FILE, results)
+        return write_checked_json(out / RESULTS_FILE, results | {"files": checksums(out, [PREDICTIONS_FILE])})
     except OSError as error:
         raise InputError(f"Cannot write to {out} ({error.strerror}). Choose another --out.") from error
-    return results

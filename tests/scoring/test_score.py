@@ -201,6 +201,19 @@ def test_no_input_or_earlier_result_is_overwritten(arms, tmp_path):
     assert [path.read_bytes() for path in tmp_path.glob("out/history/*/results.json")] == [first]
 
 
+def test_arms_in_a_table_are_paired_as_a_study_pairs_them(arms):
+    expected = {
+        "erm": [],
+        "coral+hed": ["erm"],
+        "erm+abmil": ["erm"],
+        "erm+hed+abmil": ["erm+abmil"],
+        "coral+abmil": ["erm+abmil"],
+        "coral+hed+abmil": ["erm+abmil", "erm+hed+abmil"],
+    }
+    found = score(dict.fromkeys(expected, arms["erm"][:6])).results["arms"]
+    assert {arm["name"]: arm["baselines"] for arm in found} == expected
+
+
 def test_seeds_with_other_numbers_are_paired_in_order():
     _, predictions, _ = fake_study(seeds=2, patients=9)
     moved = score(predictions.assign(seed=predictions["seed"] + 42 * (predictions["algo"] == "masf")))
