@@ -16,6 +16,7 @@ PLUGINS = {
     "sd": "sd:SpectralDecoupling",
     "swad": "swad:SWAD",
     "recommended": "recommended:Recommended",
+    "blend": "blend:Blend",
     "rmdl": "rmdl:RMDL",
     "logistic": "logistic:Logistic",
     "knn": "knn:NearestNeighbours",

@@ -5,7 +5,7 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from dgpath import Algorithm, Output, SourceData, option
+from dgpath import Algorithm, Batch, Output, SourceData, option
 
 # Finite, so that a class which training never saw does not make the validation loss infinite.
 _ABSENT_LOGIT = -30.0
@@ -16,6 +16,7 @@ class Classical(Algorithm):
     """A classifier that is fitted once, on a weighted sample of the source sites' standardised features."""
 
     accepts = ("features",)
+    takes_uneven_sites = True
 
     samples: int = option(4000, "Most training samples, taken evenly over sites and classes", ge=2)
 
@@ -41,10 +42,14 @@ class Classical(Algorithm):
         sample = data.training_sample(self.samples)
         self.seen_classes, labels = sample.labels.cpu().unique(return_inverse=True)
         if len(self.seen_classes) > 1:
-            weights = even_weights(labels.numpy(), sample.sites.cpu().numpy())
-            with threadpool_limits(torch.get_num_threads()):
-                self.learn(sample.inputs.cpu().numpy(), labels.numpy(), weights)
+            self.learn_from(sample, labels)
         data.progress(1.0)
+
+    def learn_from(self, sample: Batch, labels: Tensor) -> None:
+        """Call `learn`. Override this in its place to see the sample's sites and patients."""
+        weights = even_weights(labels.numpy(), sample.sites.cpu().numpy())
+        with threadpool_limits(torch.get_num_threads()):
+            self.learn(sample.inputs.cpu().numpy(), labels.numpy(), weights)
 
     def forward(self, inputs: Tensor) -> Output:
         logits = inputs.new_full((len(inputs), self.task.num_classes), _ABSENT_LOGIT)

@@ -1,0 +1,71 @@
+from typing import Annotated
+
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor
+
+from dgpath import Batch, Choice, option
+
+from ._calibration import FOLDS, calibrate, calibration_folds
+from ._site_ridge import site_ridge
+from .classical import Classical
+
+
+class Blend(Classical):
+    """The mean of quadratic ridge classifiers, each calibrated on source sites that it did not see.
+
+    No penalty is chosen: on a few sites, the mean over several does better than the best of them. The heads
+    add up to one quadratic form, so the saved model holds no sample's features.
+    """
+
+    name = "blend"
+
+    samples: int = option(6000, "Most training samples; memory grows with their square", ge=2, le=20_000)
+    penalties: Annotated[list[PositiveFloat], Field(min_length=1)] = option(
+        [0.5, 1.5, 5.0, 15.0], "Each head's ridge penalty, as a multiple of the kernel's variance"
+    )
+    site_weight: float = option(
+        1.0,
+        "Extra weight of the error that a site's samples of one class share",
+        search=Choice(0, 1, 4),
+        ge=0,
+    )
+    quadratic: float = option(0.5, "Weight of the kernel's quadratic term", search=Choice(0, 0.5, 2), ge=0)
+    components: int = option(128, "Principal components that the quadratic term sees", ge=1, le=1024)
+
+    def build(self) -> None:
+        super().build()
+        self.declare("bias", "weight", "axes", "forms")
+
+    def learn_from(self, sample: Batch, labels: Tensor) -> None:
+        points, sites = _directions(sample.inputs.cpu()), sample.own_sites.cpu()
+        self.axes = torch.svd_lowrank(points, min(self.components, *points.shape))[2].contiguous()
+        leading = points @ self.axes
+        kernel = (leading @ leading.T).square_().mul_(self.quadratic).addmm_(points, points.T).add_(1)
+        variance = (kernel.diagonal().mean() - kernel.mean()).clamp_min(1e-3)
+
+        # The last subset leaves no row out.
+        folds = calibration_folds(labels, sites, sample.groups.cpu())
+        subsets = (folds != torch.arange(FOLDS + 1)[:, None]) | (folds == FOLDS)
+        penalties = variance * torch.tensor(self.penalties)
+        heads = site_ridge(kernel, labels, sites, subsets, penalties, self.site_weight)
+
+        rows = torch.arange(len(labels))
+        slopes, offsets = zip(
+            *(calibrate((head @ kernel)[folds, :, rows], labels) for head in heads), strict=True
+        )
+        shares = torch.stack(slopes) / len(heads)
+        dual = torch.tensordot(shares, heads[:, -1], dims=1)
+        self.bias = dual.sum(1) - shares @ torch.stack(offsets)
+        self.weight = dual @ points
+        self.forms = torch.stack([self.quadratic * (leading.T * of_class) @ leading for of_class in dual])
+
+    def scores(self, features: Tensor) -> Tensor:
+        points = _directions(features)
+        leading = points @ self.axes
+        return self.bias + points @ self.weight.T + (leading @ self.forms * leading).sum(2).T
+
+
+def _directions(features: Tensor) -> Tensor:
+    """Rows of about unit length. The 1 keeps the length of rows that have too few features to lose it."""
+    return features * (features.square().sum(1, keepdim=True) + 1).rsqrt()
