@@ -55,7 +55,7 @@ def held_out_accuracy(name, seed, *, strongest=False, keep_best=False):
     rng = np.random.default_rng(seed)
     features, labels = map(np.concatenate, zip(*(draw_site(cue, rng) for cue in SOURCE_CUES), strict=True))
     sites = np.arange(len(labels)) // SAMPLES_PER_SITE
-    train = TRAIN | {key.removeprefix("train."): value for key, value in cls.defaults.items()}
+    train = TRAIN | {"swad": cls.defaults.get("train.swad", False)}
     with Runtime(threads=1).applied():
         model, data = prepare(cls(**options), features, labels, sites, seed=seed, **train)
         fit(model, data, keep_best=keep_best)

@@ -6,7 +6,7 @@ from torch import nn
 
 from dgpath import Batch, Network
 from dgpath.plugin.registry import registry
-from dgpath.training.algorithm import Task
+from dgpath.training.algorithm import Task, attach
 from dgpath.training.runtime import Runtime
 
 METHODS = ["coral", "mmd", "dann", "irm", "vrex", "groupdro", "mixup", "mldg", "fish", "fishr", "sd"]
@@ -17,13 +17,13 @@ def create(kind, name, **options):
     return registry().get(kind, name)(**options)
 
 
-def attached(name, *, step=STEPS // 2, extractor=None, **options):
+def attached(name, *, step=STEPS // 2, extractor=None, target=None, **options):
     """The algorithm in float64, after its warm-up. Every call gives the same initial weights."""
     Runtime().reseed("weights")
     algorithm = create("algorithm", name, **options)
     layers = extractor() if extractor else nn.Sequential(nn.Linear(INPUTS, WIDTH), nn.Tanh())
-    task = Task(CLASSES, SITES, (INPUTS,), STEPS, lr=0.01, weight_decay=0.0, seed=0)
-    algorithm._attach(task, lambda: Network(layers, WIDTH, CLASSES))
+    task = Task(CLASSES, SITES, (INPUTS,), STEPS, lr=0.01, weight_decay=0.0, seed=0, target=target)
+    attach(algorithm, task, lambda: Network(layers, WIDTH, task.num_outputs))
     algorithm.step = step
     return algorithm.double()
 
@@ -34,6 +34,15 @@ def make_batch(seed=0, shape=(INPUTS,), per_site=PER_SITE):
     labels = (torch.arange(per_site) % CLASSES).repeat(SITES)
     sites = torch.arange(SITES).repeat_interleave(per_site)
     return Batch(torch.from_numpy(inputs), labels, sites, (per_site,) * SITES)
+
+
+def uneven_batch(labels_by_site, seed=0, shape=(INPUTS,)):
+    """``labels_by_site`` maps each site that is present to its labels."""
+    sizes = tuple(map(len, labels_by_site.values()))
+    labels = torch.tensor([label for labels in labels_by_site.values() for label in labels])
+    sites = torch.tensor(list(labels_by_site)).repeat_interleave(torch.tensor(sizes))
+    inputs = np.random.default_rng(seed).normal(size=(len(labels), *shape))
+    return Batch(torch.from_numpy(inputs), labels, sites, sizes, tuple(labels_by_site))
 
 
 def flat(tensors):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import combinations
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +10,18 @@ from torch import Tensor, nn
 from dgpath.plugin.base import Plugin
 from dgpath.training.batch import SiteOutput
 
+_EVERY_TASK = ("classification", "regression", "survival")
+
 
 class AlignmentLoss(Plugin, nn.Module):
     """How far apart two sites are."""
 
     kind = "alignment"
+
+    tasks: ClassVar[tuple[str, ...]] = _EVERY_TASK
+    """The kinds of target that it works with. A number or a time gives bins as labels, and one logit."""
+    takes_uneven_sites: ClassVar[bool] = False
+    """Whether two sites may differ in size, down to one sample. If not, the study keeps them equal."""
 
     def forward(self, a: SiteOutput, b: SiteOutput) -> Tensor:
         """A scalar that is finite and differentiable even where a site lacks a class."""
@@ -24,13 +32,17 @@ class AlignmentLoss(Plugin, nn.Module):
     ) -> Tensor:
         """The mean loss over pairs of positions in ``sites`` (default: all). Override it to share work."""
         chosen = pairs if pairs is not None else combinations(range(len(sites)), 2)
-        return torch.stack([self(sites[a], sites[b]) for a, b in chosen]).mean()
+        losses = [self(sites[a], sites[b]) for a, b in chosen]
+        return torch.stack(losses).mean() if losses else 0 * sites[0].logits.sum()
 
 
 class MetricLoss(Plugin, nn.Module):
     """How badly embeddings cluster by class."""
 
     kind = "metric"
+
+    tasks: ClassVar[tuple[str, ...]] = _EVERY_TASK
+    """The kinds of target that it works with. A number or a time gives bins as labels."""
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         """(N, D) and (N,) → a scalar; a differentiable zero where the batch holds nothing to compare."""
@@ -41,4 +53,4 @@ class MetricLoss(Plugin, nn.Module):
         """(N, D) → (N, N) squared Euclidean distances, in N² memory."""
         centred = embeddings - embeddings.mean(0).detach()  # Keeps the expansion below from cancelling.
         squares = centred.square().sum(1)
-        return (squares[:, None] + squares[None, :] - 2 * centred @ centred.T).clamp_min(0)
+        return torch.addmm(squares[:, None] + squares, centred, centred.T, alpha=-2).relu()

@@ -127,3 +127,17 @@ def test_weights_even_out_classes_and_the_sites_within_each(seed):
     for label in range(3):
         by_site = np.bincount(sites[labels == label], weights[labels == label])
         np.testing.assert_allclose(by_site[by_site > 0], by_site.max())
+
+
+@pytest.mark.parametrize("classes", [[0, 1], [0, 1, 2]])
+def test_logistic_minimises_the_mean_loss_under_the_studys_penalty(classes):
+    model, data = prepare(from_spec("algorithm", {"name": "logistic"}), *blobs(classes), penalty=0.3)
+    fit(model, data, keep_best=True)
+    sample = data.training_sample(10_000)
+    weights = torch.from_numpy(compute_sample_weight("balanced", sample.labels.numpy()))
+    errors = model.algorithm(sample.inputs).logits.exp() - torch.eye(len(classes))[sample.labels]
+    head = model.algorithm.weight
+    head = torch.cat([-head, head]) / 2 if len(classes) == 2 else head
+    np.testing.assert_allclose(
+        (errors.T * weights).float() @ sample.inputs / len(sample), -0.3 * head, atol=1e-3
+    )

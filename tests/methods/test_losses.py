@@ -1,11 +1,12 @@
 """The alignment and metric losses, against NumPy and plain loops."""
 
-from itertools import combinations, product
+from itertools import combinations, permutations, product
 
 import numpy as np
 import pytest
 import torch
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
+from scipy.stats import entropy
 from sklearn.metrics.pairwise import cosine_similarity, rbf_kernel
 
 from dgpath import InputError, SiteOutput
@@ -35,6 +36,15 @@ def contrastive(points, labels, margin):
     for i, j in combinations(range(len(points)), 2):
         distance = np.linalg.norm(points[i] - points[j])
         losses.append((distance if labels[i] == labels[j] else max(0, margin - distance)) ** 2 / 2)
+    return np.mean(losses)
+
+
+def triplet(points, labels, margin):
+    squared, losses = ((points[:, None] - points) ** 2).sum(2), []
+    for anchor, positive in permutations(range(len(points)), 2):
+        if labels[anchor] == labels[positive]:
+            near, negatives = squared[anchor, positive], squared[anchor, labels != labels[anchor]]
+            losses.append(max(0, near + margin - min(negatives[negatives > near], default=negatives.max())))
     return np.mean(losses)
 
 
@@ -75,7 +85,8 @@ def test_mmd_of_like_sites_averages_zero_so_that_collapse_gains_nothing():
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
-    ("reference", "options"), [(contrastive, {"margin": 3.0}), (supcon, {"temperature": 0.2})]
+    ("reference", "options"),
+    [(contrastive, {"margin": 3.0}), (triplet, {"margin": 1.0}), (supcon, {"temperature": 0.2})],
 )
 def test_metric_loss_equals_its_definition(reference, options, seed):
     rng = np.random.default_rng(seed)
@@ -84,13 +95,46 @@ def test_metric_loss_equals_its_definition(reference, options, seed):
     assert value.item() == pytest.approx(reference(points, labels, **options))
 
 
+def test_a_negative_as_far_as_the_positive_is_not_farther():
+    points = np.random.default_rng(0).integers(3, size=(16, 2)).astype(float)  # Exact, and full of ties.
+    labels = np.arange(16) % 3
+    value = create("metric", "triplet", margin=2.5)(torch.tensor(points), torch.tensor(labels))
+    assert value.item() == pytest.approx(triplet(points, labels, 2.5))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("reference", [coral, mmd])
+def test_sites_are_compared_on_the_classes_that_both_have(reference, seed):
+    labels = [np.array(each) for each in ([0, 1, 2] * 3, [0, 1] * 2, [2, 2, 2], [0])]
+    rng, expected = np.random.default_rng(seed), []
+    arrays = [rng.normal(size=(len(each), 4)) + 3 * each[:, None] for each in labels]
+    for a, b in combinations(range(4), 2):
+        one, other = arrays[a][np.isin(labels[a], labels[b])], arrays[b][np.isin(labels[b], labels[a])]
+        if min(len(one), len(other)) > 1:
+            expected.append(reference(one, other))
+        elif len(one) and reference is coral:
+            expected.append(np.mean((one.mean(0) - other.mean(0)) ** 2))
+    sites = [site(x)._replace(labels=torch.tensor(y)) for x, y in zip(arrays, labels, strict=True)]
+    assert create("alignment", reference.__name__).mean_over(sites).item() == pytest.approx(np.mean(expected))
+    whole = create("alignment", reference.__name__, shared_classes=False)(*sites[:2])
+    assert whole.item() == pytest.approx(reference(*arrays[:2]))
+
+
+def test_symmetric_kl_takes_one_output_as_a_logit_in_each_bin():
+    outputs, bins = torch.tensor([[1.0], [3.0], [-2.0], [0.0], [5.0]]), torch.tensor([0, 0, 2, 0, 1])
+    a, b = SiteOutput(None, outputs[:3], bins[:3]), SiteOutput(None, outputs[3:], bins[3:])
+    p, q = softmax([0, 2 / 2]), softmax([0, 0 / 2])
+    expected = (entropy(p, q) + entropy(q, p)) / 2 / 3
+    assert create("alignment", "symmetric_kl")(a, b).item() == pytest.approx(expected)
+
+
 def evaluate(name, points, labels):
     if name in ("coral", "mmd"):
         return create("alignment", name)(site(points), site(2 * points.flip(0)))
     return create("metric", name)(points, torch.tensor(labels))
 
 
-@pytest.mark.parametrize("name", ["coral", "mmd", "contrastive", "supcon"])
+@pytest.mark.parametrize("name", ["coral", "mmd", "contrastive", "supcon", "triplet"])
 def test_gradient_matches_finite_differences_and_survives_degenerate_batches(name):
     points = torch.tensor(np.random.default_rng(0).normal(0, 0.4, (5, 3)), requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: evaluate(name, x, [0, 1, 0, 1, 2]), points)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dgpath import Batch, Network, SiteOutput
-from dgpath.training.algorithm import Task
+from dgpath.training.algorithm import Task, attach
 from method_steps import applied_gradient, attached, create, flat, make_batch
 
 GOLDEN = json.loads(Path(__file__).with_name("masf_golden.json").read_text())
@@ -44,7 +44,7 @@ def golden_masf(second_order):
     options["metric"] = {"margin": options.pop("margin")}
     masf = create("algorithm", "masf", **options)
     network = Network(nn.Sequential(nn.Linear(5, 4), nn.Tanh()), 4, 3)
-    masf._attach(Task(3, 3, (5,), steps=1, lr=0.01, weight_decay=0.0, seed=0), lambda: network)
+    attach(masf, Task(3, 3, (5,), steps=1, lr=0.01, weight_decay=0.0, seed=0), lambda: network)
     masf.double()
     for name, weight in zip(NETWORK + METRIC_NET, own_weights(masf), strict=True):
         weight.data.copy_(double(STEP["weights"][name]))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 FOLDS = 5
 _LEAST_SHARE_KEPT = 0.2
+_LEAST_SPREAD = 1e-3  # Scores that vary less hold only rounding.
 
 
 def calibration_folds(labels: Tensor, sites: Tensor, patients: Tensor) -> Tensor:
@@ -34,7 +35,7 @@ def calibrate(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     centred = scores - offsets
     # Platt's soft labels keep the slope finite where the scores separate the classes.
     truth = weights * (counts * F.one_hot(labels) + 1) / (counts + classes)
-    slopes = torch.logspace(-2, 1.5, 100) / centred.square().mean().sqrt().clamp_min(1e-6)
+    slopes = torch.logspace(-2, 1.5, 100) / centred.square().mean().sqrt().clamp_min(_LEAST_SPREAD)
     likelihoods = torch.stack([(truth * (slope * centred).log_softmax(1)).sum() for slope in slopes])
     return slopes[likelihoods.argmax()], offsets
 

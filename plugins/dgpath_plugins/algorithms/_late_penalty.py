@@ -1,15 +1,15 @@
 from typing import ClassVar
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from dgpath import Batch, Output, StepAlgorithm, Uniform, option
 
 
 class LatePenalty(StepAlgorithm):
-    """Cross-entropy plus a penalty that takes its full ``weight`` after a warm-up."""
+    """The mean loss plus a penalty that takes its full ``weight`` after a warm-up."""
 
     min_sites = 2
+    takes_uneven_sites = True
     early_weight: ClassVar[float] = 1.0
 
     weight: float
@@ -26,4 +26,4 @@ class LatePenalty(StepAlgorithm):
             self.optimizer.state.clear()  # Adam's moments are those of far smaller gradients.
         weight = self.weight if self.step >= start else min(self.weight, self.early_weight)
         output = self.network(batch.inputs)
-        return F.cross_entropy(output.logits, batch.labels) + weight * self.penalty(batch, output)
+        return batch.loss(output.logits) + weight * self.penalty(batch, output)

@@ -1,19 +1,28 @@
-import torch.nn.functional as F
 from torch import Tensor
 
 from dgpath import AlignmentLoss, Batch, LogUniform, StepAlgorithm, option, part
 
+from ._uneven import EVERY_TASK
+
 
 class CORAL(StepAlgorithm):
-    """Deep CORAL (Sun and Saenko 2016): the sites' features should share their mean and covariance."""
+    """Deep CORAL (Sun and Saenko 2016): the sites' features should share their mean and covariance.
+
+    https://arxiv.org/abs/1607.01719
+    """
 
     name = "coral"
     min_sites = 2
+    tasks = EVERY_TASK
 
     weight: float = option(1.0, "Weight of the alignment loss", search=LogUniform(0.1, 10), ge=0)
     alignment: AlignmentLoss = part("coral", "Aligns every pair of source sites")
 
+    @property
+    def takes_uneven_sites(self) -> bool:  # type: ignore[override]
+        return self.alignment.takes_uneven_sites
+
     def loss(self, batch: Batch) -> Tensor:
         output = self.network(batch.inputs)
         penalty = self.alignment.mean_over(batch.by_site(output))
-        return F.cross_entropy(output.logits, batch.labels) + self.weight * penalty
+        return batch.loss(output.logits) + self.weight * penalty

@@ -1,13 +1,19 @@
-import torch.nn.functional as F
 from torch import Tensor
 
 from dgpath import Batch, StepAlgorithm
 
+from ._uneven import EVERY_TASK
+
 
 class ERM(StepAlgorithm):
-    """Empirical risk minimisation: cross-entropy on all source sites together. Every study's baseline."""
+    """Empirical risk minimisation: the mean loss on all source sites together. Every study's baseline.
+
+    https://papers.nips.cc/paper/506-principles-of-risk-minimization-for-learning-theory
+    """
 
     name = "erm"
+    tasks = EVERY_TASK
+    takes_uneven_sites = True
 
     def loss(self, batch: Batch) -> Tensor:
-        return F.cross_entropy(self.network(batch.inputs).logits, batch.labels)
+        return batch.loss(self.network(batch.inputs).logits)

@@ -1,29 +1,36 @@
 import random
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dgpath import Batch, LogUniform, StepAlgorithm, option
 
+from ._uneven import EVERY_TASK
+
 
 class Fish(StepAlgorithm):
-    """Fish (Shi et al. 2022): align the sites' gradients: step on each in turn, keep part of the move."""
+    """Fish (Shi et al. 2022): align the sites' gradients: step on each in turn, keep part of the move.
+
+    https://arxiv.org/abs/2104.09937
+    """
 
     name = "fish"
     min_sites = 2
+    tasks = EVERY_TASK
+    takes_uneven_sites = True
 
     meta_lr: float = option(0.5, "Share ε of the move that is kept", search=LogUniform(0.05, 1), gt=0, le=1)
 
     def update(self, batch: Batch) -> Tensor:
         weights = self.network.trainable()
         start = [weight.detach().clone() for weight in weights]
-        sites = list(zip(batch.split(batch.inputs), batch.split(batch.labels), strict=True))
-        random.shuffle(sites)
+        turns = _turns(batch)
+        random.shuffle(turns)
         losses = []
-        for inputs, labels in sites:
+        for turn in map(batch.of_sites, turns):
             self.optimizer.zero_grad()
-            losses.append(F.cross_entropy(self.network(inputs, track_statistics=False).logits, labels))
+            loss = turn.loss(self.network(turn.inputs, track_statistics=False).logits)
+            losses.append(loss * (len(turn) * len(turns) / len(batch)))  # Every sample counts the same.
             losses[-1].backward()
             self.optimizer.step()
         with torch.no_grad():
@@ -32,3 +39,13 @@ class Fish(StepAlgorithm):
             if list(self.network.buffers()):
                 self.network(batch.inputs)  # BatchNorm's running statistics come from all sites together.
             return torch.stack(losses).mean()
+
+
+def _turns(batch: Batch) -> list[list[int]]:
+    """The sites of each inner step. A lone sample shares a turn, as BatchNorm needs two."""
+    turns: list[list[int]] = [[]]
+    for site in range(batch.num_sites):
+        if sum(batch.site_sizes[each] for each in turns[-1]) > 1 and sum(batch.site_sizes[site:]) > 1:
+            turns.append([])
+        turns[-1].append(site)
+    return turns

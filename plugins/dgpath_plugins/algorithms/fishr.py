@@ -5,10 +5,14 @@ from torch import Tensor
 from dgpath import Batch, LogUniform, Output, Uniform, option
 
 from ._late_penalty import LatePenalty
+from ._uneven import site_indices, site_shares
 
 
 class Fishr(LatePenalty):
-    """Fishr (Ramé et al. 2022): the classifier's per-sample gradients should vary alike at every site."""
+    """Fishr (Ramé et al. 2022): the classifier's per-sample gradients should vary alike at every site.
+
+    https://arxiv.org/abs/2109.02934
+    """
 
     name = "fishr"
     early_weight = 0.0
@@ -29,11 +33,17 @@ class Fishr(LatePenalty):
         # A sample's gradient is the outer product of its error and its features, with a 1 for the bias.
         classes = torch.arange(self.task.num_classes, device=batch.labels.device)
         errors = output.logits.softmax(1) - (batch.labels[:, None] == classes).to(output.logits.dtype)
-        errors = errors.unflatten(0, (batch.num_sites, -1)).mT
-        features = F.pad(output.features, (0, 1), value=1.0).unflatten(0, (batch.num_sites, -1))
-        size = batch.site_sizes[0]
-        current = errors.square() @ features.square() / size - (errors @ features / size).square()
-        variances = self.ema * self.variances + (1 - self.ema) * current
-        self.variances.copy_(variances.detach())
+        features = F.pad(output.features, (0, 1), value=1.0)
+        present, shares = site_indices(batch), site_shares(batch, errors)
+        members = (present[:, None, None] == batch.sites) / (len(batch) * shares[:, None, None])
+        current = members * errors.T.square() @ features.square() - (members * errors.T @ features).square()
+        # One sample has no variance, so its site's average stays as it is, and takes no part.
+        takes_part = shares > 1.5 / len(batch)
+        variances = self.variances[present].lerp(
+            current, (1 - self.ema) * takes_part.to(shares.dtype)[:, None, None]
+        )
+        self.variances[present] = variances.detach()
+        weights = F.normalize(shares * takes_part, p=1, dim=0)
         # Dividing by 1 − γ gives this step's variances a slope of 1, whatever γ is.
-        return ((variances - variances.mean(0)) / (1 - self.ema)).square().mean()
+        gaps = (variances - torch.tensordot(weights, variances, dims=1)) / (1 - self.ema)
+        return weights @ gaps.square().mean((1, 2))

@@ -10,7 +10,10 @@ from dgpath_plugins.algorithms.tree import DecisionTree
 
 
 class RandomForest(DecisionTree):
-    """A random forest (Breiman 2001) on frozen or imported features. Each split chooses among √D of them."""
+    """A random forest (Breiman 2001) on frozen or imported features. Each split chooses among √D of them.
+
+    https://doi.org/10.1023/A:1010933404324
+    """
 
     name = "forest"
 

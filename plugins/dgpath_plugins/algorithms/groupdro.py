@@ -1,15 +1,21 @@
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dgpath import Batch, LogUniform, StepAlgorithm, option
 
+from ._uneven import site_indices, site_shares
+
 
 class GroupDRO(StepAlgorithm):
-    """Group distributionally robust optimisation (Sagawa et al. 2020): sites with a high risk gain weight."""
+    """Group distributionally robust optimisation (Sagawa et al. 2020): sites with a high risk gain weight.
+
+    https://arxiv.org/abs/1911.08731
+    """
 
     name = "groupdro"
     min_sites = 2
+    tasks = ("classification", "regression")  # A site's Cox loss grows with its size.
+    takes_uneven_sites = True
 
     eta: float = option(0.01, "Rate η at which the sites' weights move", search=LogUniform(1e-3, 0.1), ge=0)
 
@@ -19,7 +25,10 @@ class GroupDRO(StepAlgorithm):
         self.register_buffer("log_weights", torch.zeros(self.task.num_sites))
 
     def loss(self, batch: Batch) -> Tensor:
-        losses = F.cross_entropy(self.network(batch.inputs).logits, batch.labels, reduction="none")
-        risks = batch.site_means(losses)
-        self.log_weights.copy_((self.log_weights + self.eta * risks.detach()).log_softmax(0))
-        return self.log_weights.exp() @ risks
+        risks, present = batch.site_losses(self.network(batch.inputs).logits), site_indices(batch)
+        shares = site_shares(batch, risks)
+        with torch.no_grad():
+            # Moves are measured from the mean risk, so that an absent site neither gains nor loses.
+            moved = self.log_weights.index_add(0, present, risks - shares @ risks, alpha=self.eta)
+            self.log_weights.copy_(moved.log_softmax(0))
+        return (self.log_weights[present] + shares.log()).softmax(0) @ risks

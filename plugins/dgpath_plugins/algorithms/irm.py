@@ -3,10 +3,14 @@ from torch import Tensor
 from dgpath import Batch, LogUniform, Output, option
 
 from ._late_penalty import LatePenalty
+from ._uneven import site_shares
 
 
 class IRM(LatePenalty):
-    """Invariant risk minimisation (Arjovsky et al. 2019): rescaling the logits should help no site."""
+    """Invariant risk minimisation (Arjovsky et al. 2019): rescaling the logits should help no site.
+
+    https://arxiv.org/abs/1907.02893
+    """
 
     name = "irm"
 
@@ -20,4 +24,6 @@ class IRM(LatePenalty):
         peers = ((batch.sites[:, None] == batch.sites) & (labels[:, None] == labels)).to(slopes.dtype)
         counts = peers.sum(1)
         noise = (slopes - peers @ slopes / counts).square() * counts / (counts - 1).clamp_min(1)
-        return batch.site_means(slopes).square().mean() - noise.mean() / batch.site_sizes[0]
+        return site_shares(batch, slopes) @ batch.site_means(slopes).square() - batch.site_means(
+            noise
+        ).sum() / len(batch)

@@ -10,7 +10,10 @@ from dgpath_plugins.algorithms.classical import Classical, compact, logits_of
 
 
 class NearestNeighbours(Classical):
-    """k-nearest neighbours on frozen or imported features. The saved model holds its training features."""
+    """k-nearest neighbours on frozen or imported features. The saved model holds its training features.
+
+    https://doi.org/10.1109/TIT.1967.1053964
+    """
 
     name = "knn"
 

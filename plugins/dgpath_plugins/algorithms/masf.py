@@ -1,8 +1,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
+from types import MappingProxyType
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dgpath import (
@@ -17,16 +17,22 @@ from dgpath import (
     shifted_weights,
 )
 
+from ._uneven import EVERY_TASK, MetaSplit, draw_meta_split
+
 
 class MASF(StepAlgorithm):
     """Model-agnostic learning of semantic features (Dou et al. 2019), as in hospital-agnostic learning.
 
     After a trial step on the meta-train sites, their class relations should match the meta-test site's, and
     all samples should cluster by class in the space of a metric net.
+
+    https://arxiv.org/abs/1910.13580
     """
 
     name = "masf"
     min_sites = 2
+    tasks = EVERY_TASK
+    defaults = MappingProxyType({"masf.sites_by_size": True})
 
     inner_lr: float = option(
         0.01, "Rate α of the trial step; 0 needs one pass only", search=LogUniform(1e-3, 0.1), ge=0
@@ -35,14 +41,26 @@ class MASF(StepAlgorithm):
     beta1: float = option(1.0, "Weight of the alignment loss", search=LogUniform(0.1, 10), ge=0)
     beta2: float = option(0.005, "Weight of the metric loss", search=LogUniform(5e-4, 0.05), ge=0)
     second_order: bool = option(False, "Differentiate through the trial step")
-    metric_widths: list[int] = option([1024, 256], "Layer widths of the metric net")
+    sites_by_size: bool = option(
+        False, "Weigh each meta-train site's loss by its share of the batch. A study turns this on unless set"
+    )
+    metric_widths: list[int] | None = option(
+        None, "Layer widths of the metric net. Default: 1024,256, or D,D on D features if D is under 128"
+    )
     metric_lr: float | None = option(None, "Rate γ of the metric net. Default: train.lr", gt=0)
     alignment: AlignmentLoss = part("symmetric_kl", "Aligns each meta-train site with the meta-test site")
     metric: MetricLoss = part("triplet", "Clusters the metric net's embeddings by class")
 
+    @property
+    def takes_uneven_sites(self) -> bool:  # type: ignore[override]
+        return self.alignment.takes_uneven_sites
+
     def build(self) -> None:
+        width, widths = self.network.width, self.metric_widths
+        if widths is None:
+            widths = [width, width] if width < 128 else [1024, 256]
         self.metric_net = nn.Sequential()
-        for inputs, outputs in pairwise([self.network.width, *self.metric_widths]):
+        for inputs, outputs in pairwise([width, *widths]):
             self.metric_net.extend([nn.Linear(inputs, outputs), nn.LeakyReLU(0.2)])
         self.metric_optimizer = self.make_optimizer(
             self.metric_net.parameters(), lr=self.metric_lr or self.task.lr
@@ -51,25 +69,31 @@ class MASF(StepAlgorithm):
     def update(self, batch: Batch) -> Tensor:
         self.optimizer.zero_grad()
         self.metric_optimizer.zero_grad()
-        meta_train, meta_test = batch.meta_split()
-        pairs = [(site, meta_test) for site in meta_train]
+        split = draw_meta_split(batch)
+        inner = batch.of_sites(split.train)
+        pairs = [(site, split.test) for site in range(batch.num_sites) if site != split.test]
         if self.inner_lr == 0:
             output = self.network(batch.inputs)
-            risks = batch.site_means(F.cross_entropy(output.logits, batch.labels, reduction="none")).unbind()
-            task_loss = torch.stack([risks[site] for site in meta_train]).mean()
+            pieces = batch.split(output.logits)
+            task_loss = self._task_loss(inner, torch.cat([pieces[site] for site in split.train]), split)
             meta_loss = self._meta_loss(batch, output, pairs)
             (task_loss + meta_loss).backward()
         else:
-            inner = batch.of_sites(meta_train)
             logits = self.network(
                 inner.inputs, track_statistics=False, twice_differentiable=self.second_order
             ).logits
-            task_loss = inner.site_means(F.cross_entropy(logits, inner.labels, reduction="none")).mean()
+            task_loss = self._task_loss(inner, logits, split)
             backward = self._second_order if self.second_order else self._first_order
             meta_loss = backward(batch, task_loss, pairs)
         self.optimizer.step()
         self.metric_optimizer.step()
         return task_loss + meta_loss
+
+    def _task_loss(self, inner: Batch, logits: Tensor, split: MetaSplit) -> Tensor:
+        # The paper's plain mean (Eq. 1) undoes the balance of classes where sites differ in size.
+        if self.sites_by_size:
+            return split.train_factor * inner.loss(logits)
+        return inner.site_losses(logits).mean()
 
     def _first_order(self, batch: Batch, task_loss: Tensor, pairs: list[tuple[int, int]]) -> Tensor:
         weights = self.network.trainable()
@@ -103,8 +127,6 @@ class MASF(StepAlgorithm):
     def _meta_loss(self, batch: Batch, output: Output, pairs: list[tuple[int, int]]) -> Tensor:
         alignment = self.alignment.mean_over(batch.by_site(output), pairs)
         # In one backward pass the metric net gets the whole gradient (Eq. 7), the network β2 of it (Eq. 6).
-        constant = output.features.detach()
-        metric = self.metric(
-            self.metric_net(constant + self.beta2 * (output.features - constant)), batch.labels
-        )
-        return self.beta1 * alignment + self.beta2 * metric.detach() + (metric - metric.detach())
+        features = output.features.detach().lerp(output.features, self.beta2)
+        metric = self.metric(self.metric_net(features), batch.labels)
+        return metric.add(alignment, alpha=self.beta1).add(metric.detach(), alpha=self.beta2 - 1)

@@ -20,9 +20,12 @@ class RMDL(Algorithm):
 
     It trains from scratch and uses no backbone. Features have no rows or neighbours, so on them every member
     is an MLP.
+
+    https://arxiv.org/abs/1805.01890
     """
 
     name = "rmdl"
+    takes_uneven_sites = True
     accepts = ("pixels", "features")
     defaults: ClassVar[Mapping[str, Any]] = {"train.lr": 1e-3}
     check_settings: ClassVar[Mapping[str, Any]] = {

@@ -5,9 +5,13 @@ from dgpath import Batch, LogUniform, StepAlgorithm, option
 
 
 class SpectralDecoupling(StepAlgorithm):
-    """Spectral decoupling (Pezeshki et al. 2021): small logits keep easy features from starving others."""
+    """Spectral decoupling (Pezeshki et al. 2021): small logits keep easy features from starving others.
+
+    https://arxiv.org/abs/2011.09468
+    """
 
     name = "sd"
+    takes_uneven_sites = True
 
     weight: float = option(0.1, "Weight of the mean squared logit", search=LogUniform(1e-4, 1), ge=0)
 

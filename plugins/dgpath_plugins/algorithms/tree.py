@@ -10,7 +10,10 @@ from dgpath_plugins.algorithms.classical import Classical, logits_of
 
 
 class DecisionTree(Classical):
-    """A decision tree (CART, with Gini impurity) on frozen or imported features."""
+    """A decision tree (CART, with Gini impurity) on frozen or imported features.
+
+    https://doi.org/10.1201/9781315139470
+    """
 
     name = "tree"
 

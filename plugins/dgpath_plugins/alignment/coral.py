@@ -1,19 +1,33 @@
+import torch
 from torch import Tensor
 
-from ._site_distance import SiteDistance
+from ._pairwise import FeatureDistance
 
 
-class CoralLoss(SiteDistance):
-    """Mean squared difference of two sites' feature covariances (Sun and Saenko 2016) and means."""
+class CoralLoss(FeatureDistance):
+    """Mean squared difference of two sites' feature covariances (Sun and Saenko 2016) and means.
+
+    Where a site has one sample, only the means are compared. https://arxiv.org/abs/1607.01719
+    """
 
     name = "coral"
 
-    def inner_products(self, features: Tensor, members: Tensor) -> Tensor:
-        counts, width = members.sum(1, keepdim=True), features.shape[1]
-        means = members @ features / counts
-        centred = features - members.T @ means
-        # ⟨AᵀA, BᵀB⟩ = ‖ABᵀ‖², so no D × D covariance is ever formed.
-        weights = members / (counts - 1).clamp_min(1)
-        covariances = weights @ (centred @ centred.T).square() @ weights.T
-        offsets = means - means.mean(0).detach()  # Keeps the distances from cancelling.
-        return offsets @ offsets.T / width + covariances / width**2
+    def distances(
+        self, features: Tensor, labels: Tensor, members: Tensor, sides: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        width, counts = features.shape[1], sides.sum(2, keepdim=True)
+        fewest, shares = counts.amin(0), sides / counts.clamp_min(1)
+        mean_gaps = (shares.diff(dim=0)[0] @ features).square().sum(1)
+        # Shifting a site changes no covariance, and keeps the sums below from cancelling.
+        centred = features - members.T @ (members @ features.detach() / members.sum(1, keepdim=True))
+
+        # A covariance is c · (Σ share · xxᵀ − mmᵀ) with c = n / (n − 1). Since ⟨xxᵀ, yyᵀ⟩ = (x · y)², the
+        # squared difference of two needs only inner products, and no D × D matrix is ever formed.
+        factors = (fewest > 1) * counts / (counts - 1).clamp_min(1)
+        factors[1].neg_()
+        weights, products = (factors * shares).sum(0), centred @ centred.T
+        with_means = shares @ products
+        of_samples = weights @ products.square() - (2 * factors * with_means.square()).sum(0)
+        of_means = (with_means[:, None] * shares).sum(3, keepdim=True).square() * (factors[:, None] * factors)
+        covariance_gaps = torch.linalg.vecdot(of_samples, weights) + of_means.sum((0, 1, 3))
+        return torch.add(mean_gaps, covariance_gaps, alpha=1 / width) / width, fewest[:, 0] > 0

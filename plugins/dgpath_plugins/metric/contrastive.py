@@ -5,7 +5,10 @@ from dgpath import MetricLoss, option
 
 
 class Contrastive(MetricLoss):
-    """Contrastive loss (Hadsell et al. 2006): pairs of one class attract, and others repel up to a margin."""
+    """Contrastive loss (Hadsell et al. 2006): pairs of one class attract, and others repel up to a margin.
+
+    https://doi.org/10.1109/CVPR.2006.100
+    """
 
     name = "contrastive"
 

@@ -6,7 +6,10 @@ from dgpath import MetricLoss, option
 
 
 class SupCon(MetricLoss):
-    """Supervised contrastive loss (Khosla et al. 2020, Eq. 2), on cosine similarities."""
+    """Supervised contrastive loss (Khosla et al. 2020, Eq. 2), on cosine similarities.
+
+    https://arxiv.org/abs/2004.11362
+    """
 
     name = "supcon"
 
