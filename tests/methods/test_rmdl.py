@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from dgpath import InputError, load_model
-from dgpath.training.algorithm import Task
+from dgpath.training.algorithm import Task, attach
 from dgpath.training.in_memory import prepare
 from dgpath.training.loop import fit
 from dgpath_plugins.algorithms.rmdl import RMDL, vote
@@ -51,7 +51,7 @@ def layers(member, kind):
 @pytest.mark.parametrize("kind", ["pixels", "features"])
 def test_every_member_learns_and_the_ensemble_survives_saving(kind, tmp_path):
     model, (samples, labels, _) = trained(kind), cohort(kind, seed=1)
-    inputs = model._prepare(torch.from_numpy(samples))
+    inputs = model.preprocess(torch.from_numpy(samples))
     for member in model.algorithm.members:
         assert (member(inputs).logits.argmax(1).numpy() == labels).mean() > 0.85
     assert (model.predict(samples).argmax(1) == labels).mean() > 0.9
@@ -93,7 +93,7 @@ def test_on_features_all_nine_members_are_mlps():
 
 def test_an_odd_input_size_fits_the_deepest_cnn():
     algorithm = RMDL(**{**RMDL.check_settings, "cnn_blocks": "9,9"})
-    algorithm._attach(Task(3, 2, (3, 23, 23), 1, 1e-3, 0, 0), None)
+    attach(algorithm, Task(3, 2, (3, 23, 23), 1, 1e-3, 0, 0), None)
     assert algorithm(torch.randn(2, 3, 23, 23)).logits.shape == (2, 3)
 
 

@@ -42,7 +42,9 @@ class Blend(Classical):
         self.axes = torch.svd_lowrank(points, min(self.components, *points.shape))[2].contiguous()
         leading = points @ self.axes
         kernel = (leading @ leading.T).square_().mul_(self.quadratic).addmm_(points, points.T).add_(1)
-        variance = (kernel.diagonal().mean() - kernel.mean()).clamp_min(1e-3)
+        variance = (kernel.diagonal().mean() - kernel.mean()).clamp_min(
+            0.1
+        )  # About 1, unless rows are equal.
 
         # The last subset leaves no row out.
         folds = calibration_folds(labels, sites, sample.groups.cpu())
