@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.special import softmax
 
 from dgpath.evaluation.scoring import score_study
-from dgpath.files import safe_name, write_json
+from dgpath.files import checksums, safe_name, write_json
 from dgpath.spreadsheet import write_csv
 
 SITES = ("north", "south", "east", "west")
@@ -70,7 +70,7 @@ def fake_study(
     train = {"steps": 200, "batch_size": 48, "lr": 0.001}
     counts = dict(zip(classes, np.bincount(label, minlength=len(classes)).tolist(), strict=True))
     results = {
-        "format": 1,
+        "format": 2,
         "command": f"dgpath bench --data made-up --algo {','.join(gains)} --backbone resnet18",
         "config": {
             "backbone": {"name": "resnet18"},
@@ -116,6 +116,45 @@ def fake_study(
     return results, pd.concat(tables, ignore_index=True), pd.concat(source_tables, ignore_index=True)
 
 
+def fake_outcomes(task, signal, sites=SITES, seeds=2, patients=40):
+    """A `fake_study` of ERM and MASF for "regression" or "survival". With ``signal`` 0, they know nothing."""
+    results, *tables = fake_study(sites=sites, seeds=seeds, patients=patients)
+    random, changed = np.random.default_rng(1), []
+    for table in tables:
+        sample = pd.factorize(table["id"])[0]
+        truth, luck, follow_up = (random.normal(size=sample.max() + 1)[sample] for _ in range(3))
+        guess = signal * truth + random.normal(0, 0.3, len(table))
+        if task == "regression":
+            columns = {"label": 60 + 10 * truth + 3 * luck, "predicted": 60 + 10 * guess, "source_mean": 60.0}
+        else:
+            death, last_visit = np.ceil(30 * np.exp(luck / 2 - truth)), np.ceil(50 * np.exp(follow_up / 2))
+            columns = {"time": np.minimum(death, last_visit), "event": (death <= last_visit).astype(int)}
+            columns |= {"risk": guess, "high_risk": (guess > 0).astype(int)}
+        changed.append(table.drop(columns=table.filter(regex="^(p_|label|predicted)")).assign(**columns))
+    results["config"] |= {"task": task, "metric": "mae" if task == "regression" else "concordance"}
+    return results, *changed
+
+
+def from_elsewhere(study):
+    """The first seed of a `fake_study`, as `dgpath score` holds it."""
+    results, predictions, _ = study
+    kept = ("task", "metric", "by", "fbeta", "min_class_count")
+    results = {key: results[key] for key in ("format", "command", "versions", "holdouts", "failures")} | {
+        "config": {key: value for key, value in results["config"].items() if key in kept},
+        "cohort": {key: value for key, value in results["cohort"].items() if key != "mpp"}
+        | {"kind": "predictions"},
+        "arms": [
+            {"name": arm["name"], "baselines": arm["baselines"], "fixed": True} for arm in results["arms"]
+        ],
+        "runs": [
+            {key: run[key] for key in ("algo", "seed", "holdout")}
+            for run in results["runs"]
+            if not run["seed"]
+        ],
+    }
+    return results, predictions[predictions["seed"] == 0], pd.DataFrame()
+
+
 def _baselines(arm, arms):
     candidates = dict.fromkeys(["erm", "+".join(["erm", *arm.split("+")[1:]])])
     return [name for name in candidates if name in arms and name != arm]
@@ -136,24 +175,33 @@ def write_study(folder, study, embedded=0, samples=True):
                 path = folder / run["folder"] / "embeddings.npz"
                 _write_embeddings(path, sites, classes, run["holdout"], embedded, 0.6, random)
     results = score_study(results, predictions, source_predictions)
-    write_json(folder / "results.json", results)
     write_csv(predictions, folder / "predictions.csv")
-    write_csv(source_predictions, folder / "source_predictions.csv")
+    if results["cohort"]["kind"] != "predictions":
+        write_csv(source_predictions, folder / "source_predictions.csv")
+        _write_splits(folder, results, predictions)
+    if samples:
+        site, label = np.array([pair for pair in product(sites, classes) for _ in range(3)]).T
+        pixels = random.normal((205, 130, 190), 25, (len(site), 32, 32, 3)).clip(0, 255).astype(np.uint8)
+        np.savez(folder / "samples.npz", pixels=pixels, site=site, label=label)
+    names = [
+        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.suffix in (".csv", ".npz")
+    ]
+    results["files"] = checksums(folder, names)
+    write_json(folder / "results.json", results)
+    return results
+
+
+def _write_splits(folder, results, predictions):
     parts = ["train"] * 4 + ["validation"] * 4 + ["test"]
     groups = predictions[["holdout", "patient"]].drop_duplicates().to_numpy()
     splits = [
         (seed, holdout, site, group, "holdout" if site == holdout else parts[(index + seed) % len(parts)])
-        for seed, holdout in product(range(results["config"]["seeds"]), sites)
+        for seed, holdout in product(range(results["config"]["seeds"]), results["holdouts"])
         for index, (site, group) in enumerate(groups)
     ]
     write_csv(
         pd.DataFrame(splits, columns=["seed", "holdout", "site", "group", "split"]), folder / "splits.csv"
     )
-    if samples:
-        site, label = np.array([pair for pair in product(sites, classes) for _ in range(3)]).T
-        pixels = random.normal((205, 130, 190), 25, (len(site), 32, 32, 3)).clip(0, 255).astype(np.uint8)
-        np.savez(folder / "samples.npz", pixels=pixels, site=site, label=label)
-    return results
 
 
 def _write_embeddings(path, sites, classes, holdout, count, class_strength, random):

@@ -1,4 +1,4 @@
-"""Features laid out in a plane, as in the paper's figure: PCA to 20 dimensions, then UMAP."""
+"""Features laid out in a plane: by PCA, or as in the paper's figure by PCA to 20 dimensions and UMAP."""
 
 import warnings
 
@@ -9,14 +9,20 @@ from sklearn.decomposition import PCA
 _COMPONENTS, _NEIGHBOURS, _EPOCHS = 20, 15, 150
 
 
-def plane_layout(features: np.ndarray) -> np.ndarray:
-    """(N, D) to (N, 2), seeded. With too few distinct samples for UMAP, the first two components."""
+def principal_components(features: np.ndarray, count: int = 2) -> np.ndarray:
+    """(N, D) to (N, count), seeded. Components that the features lack are zero."""
     features = np.nan_to_num(features.astype(np.float32), posinf=0, neginf=0)
     if len(features) < 2 or not np.ptp(features, axis=0).any():
-        return np.zeros((len(features), 2), np.float32)
-    reduced = PCA(min(_COMPONENTS, *features.shape), random_state=0).fit_transform(features)
-    start = np.pad(reduced, ((0, 0), (0, 1)))[:, :2].copy()
-    if reduced.shape[1] < 2 or len(np.unique(reduced, axis=0)) <= _NEIGHBOURS:
+        return np.zeros((len(features), count), np.float32)
+    reduced = PCA(min(count, *features.shape), random_state=0).fit_transform(features)
+    return np.pad(reduced, ((0, 0), (0, count - reduced.shape[1])))
+
+
+def plane_layout(features: np.ndarray) -> np.ndarray:
+    """(N, D) to (N, 2) by UMAP, seeded. With too few distinct samples for that, the first two components."""
+    reduced = principal_components(features, _COMPONENTS)
+    start = reduced[:, :2].copy()
+    if features.shape[1] < 2 or len(np.unique(reduced, axis=0)) <= _NEIGHBOURS:
         return start
     # For a thousand points, exact neighbours cost less than compiling UMAP's own search.
     distances = cdist(reduced, reduced).astype(np.float32)

@@ -57,8 +57,18 @@ def colour_and_marker(index: int) -> tuple[str, str]:
     return COLOURS[index % len(COLOURS)], _MARKERS[index // len(COLOURS) % len(_MARKERS)]
 
 
-def wrapped(name: str, width: int = 24) -> str:
-    return textwrap.fill(name, width, max_lines=2, placeholder="…") if len(name) > width else name
+def wrapped(name: str, width: int = 24, most_lines: int = 2) -> str:
+    """A name too long for its lines loses its middle, as long names often differ only at their ends."""
+    if len(name) <= width:
+        return name
+    if " " in name:
+        lines = textwrap.wrap(name, width)
+    else:  # An arm's name breaks between its parts.
+        lines = [line.replace(" ", "") for line in textwrap.wrap(name.replace("+", " +"), width)]
+    if len(lines) > most_lines:
+        end = name[1 - width :]
+        lines[most_lines - 1 :] = [f"…{end.partition(' ')[2] if end.count(' ') > 1 else end}"]
+    return "\n".join(lines)
 
 
 def panels(
@@ -88,13 +98,13 @@ def add_legend(figure: Figure, entries: Sequence[tuple[str, dict[str, Any] | Non
         text.set(text=wrapped(label), fontweight="normal" if style else "bold")
 
 
-def save(figure: Figure, folder: Path, name: str, synthetic: bool) -> Picture:
+def save(figure: Figure, folder: Path, name: str, synthetic: bool = False) -> Picture:
     """Write ``name``.svg and ``name``.pdf."""
     if synthetic:
         figure.suptitle("Synthetic data", x=0.005, ha="left", fontsize=8, style="italic")
     for suffix, undated in (("svg", {"Date": None}), ("pdf", {"CreationDate": None})):
         with atomic_path(folder / f"{name}.{suffix}") as partial:
-            figure.savefig(partial, format=suffix, dpi=150, metadata=undated)
+            figure.savefig(partial, format=suffix, dpi=300, metadata=undated)
         figure.set_layout_engine("none")  # Laying out is the slow part, and once is enough.
     uri = data_uri("image/svg+xml", (folder / f"{name}.svg").read_bytes())
     return Picture(name, uri, round(figure.get_figwidth() * 100))

@@ -1,106 +1,158 @@
 """The paper's figure: each model's features in a plane, coloured by class and by site."""
 
-import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from dgpath.evaluation.layout import plane_layout
-from dgpath.files import atomic_path, file_digest
-from dgpath.report.drawing import FAINT, add_legend, colour_and_marker, wrapped
-from dgpath.report.wording import counted
+from dgpath.errors import InputError
+from dgpath.evaluation.layout import plane_layout, principal_components
+from dgpath.files import atomic_path, file_digest, verify
+from dgpath.report.drawing import COLOURS, FAINT, colour_and_marker
+from dgpath.report.sheet import PANELS_A_SHEET, Sheet, in_parts
+from dgpath.report.stored import FIX, read_arrays
+from dgpath.report.units import counted
 
 MOST_LAYOUTS = 24
-_LAYOUT_FORMAT = 1
-_COLUMNS = 4
+_MOST_FOLDS = 4
+_LAYOUT_FORMAT = 2
 _STARTS = {"none": "Untrained backbone", None: "Imported features"}
+_ARRAYS = ("features", "site", "label", "slide", "held_out")
+_OTHERS = "Other sites"
+_Looks = Mapping[str, tuple[str, str]]
 
 
 def choose_embeddings(folder: Path, results: dict[str, Any]) -> tuple[dict[str, dict[str, Path]], str]:
-    """The files to draw, as {held-out site: {panel title: file}}, and a sentence on any that are left out."""
-    before = _STARTS.get(results["config"]["weights"], "Pretrained backbone")
-    runs = {(run["holdout"], run["algo"]): run["folder"] for run in results["runs"] if run["seed"] == 0}
-    found = {}
-    for site in results["holdouts"]:
-        paths = {before: results.get("pretrained_embeddings", {}).get(site)} | {
-            arm: f"{runs[site, arm]}/embeddings.npz" for arm in results["summary"] if (site, arm) in runs
-        }
-        if files := {
-            title: folder / path for title, path in paths.items() if path and (folder / path).is_file()
-        }:
-            found[site] = files
+    """The verified files to draw, as {fold: {panel title: file}}, and a sentence on any that are left out."""
+    before = _STARTS.get(results["config"].get("weights"), "Pretrained backbone")
+    checksums, sizes = dict(results.get("files", {})), Counter[str]()
+    named = {fold: {before: path} for fold, path in results.get("pretrained_embeddings", {}).items()}
+    for run in results["runs"]:
+        if run["seed"] == 0 and "folder" in run:
+            sizes[fold := run.get("fold", run["holdout"])] += run["metrics"]["samples"]
+            named.setdefault(fold, {})[run["algo"]] = f"{run['folder']}/embeddings.npz"
+            checksums |= {f"{run['folder']}/{name}": own for name, own in run.get("files", {}).items()}
+    found = {
+        fold: present
+        for fold, _ in sizes.most_common()
+        if (present := {title: path for title, path in named[fold].items() if (folder / path).is_file()})
+    }
     models = max(map(len, found.values()), default=1)
-    sites = list(found)[: max(1, MOST_LAYOUTS // models)]
+    folds = list(found)[: np.clip(MOST_LAYOUTS // models, 1, _MOST_FOLDS)]
+    chosen = {fold: dict(list(found[fold].items())[:MOST_LAYOUTS]) for fold in folds}
+    for path in (path for files in chosen.values() for path in files.values()):
+        verify(folder, checksums, path, fix=FIX)
+        read_arrays(folder / path, *_ARRAYS)  # Format 1 has no checksums.
     cuts = [
-        f"the first {shown} of {counted(total, noun)}"
-        for shown, total, noun in ((len(sites), len(found), "held-out site"), (MOST_LAYOUTS, models, "model"))
+        f"the {which} {shown} of {counted(total, noun)}"
+        for which, shown, total, noun in (
+            ("largest", len(folds), len(found), "fold"),
+            ("first", MOST_LAYOUTS, models, "model"),
+        )
         if shown < total
     ]
-    chosen = {site: dict(list(found[site].items())[:MOST_LAYOUTS]) for site in sites}
-    return chosen, f"To keep the report quick, this shows {' and '.join(cuts)}." if cuts else ""
+    notes = [f"To keep the report quick, this shows {' and '.join(cuts)}."] * bool(cuts)
+    if lost := [
+        path
+        for files in named.values()
+        for path in files.values()
+        if path in checksums and not (folder / path).is_file()
+    ]:
+        notes.append(f"Missing, so not drawn: {lost[0]}{f' and {len(lost) - 1} more' * (len(lost) > 1)}.")
+    return {
+        fold: {title: folder / path for title, path in files.items()} for fold, files in chosen.items()
+    }, " ".join(notes)
 
 
-def embedding_figure(results: dict[str, Any], holdout: str, files: dict[str, Path], cache: Path) -> Figure:
-    """Two panels per model: above, the held-out samples by class; below, with the source sites', by site."""
-    classes, sites = results["cohort"]["classes"], results["cohort"]["sites"]
-    bands = math.ceil(len(files) / _COLUMNS)
-    columns = math.ceil(len(files) / bands)
-    height = max(4.7 * bands + 0.2, 0.21 * (len(classes) + len(sites)) + 1)
-    figure = Figure((2.3 * columns + 1.9, height), layout="constrained")
-    grid = figure.add_gridspec(2 * bands, columns)
-    for index, (title, path) in enumerate(files.items()):
-        band, column = divmod(index, columns)
-        by_class, by_site = (figure.add_subplot(grid[2 * band + row, column]) for row in (0, 1))
-        points = _points(path, cache)
-        _scatter(by_site, points, "site", sites)
-        _scatter(by_class, points[points["held_out"]], "label", classes)
-        by_class.set(title=wrapped(title), xlim=by_site.get_xlim(), ylim=by_site.get_ylim())
-        if column == 0:
-            by_class.set_ylabel("Held-out site, by class")
-            by_site.set_ylabel("All sites, by site")
-    site_names = [f"{site} (held out)" if site == holdout else site for site in sites]
-    add_legend(figure, [("Class", None), *_keys(classes), ("", None), ("Site", None), *_keys(site_names)])
-    return figure
+def embedding_sheets(
+    results: dict[str, Any], files: dict[str, Path], umap_cache: Path | None
+) -> Iterator[Sheet]:
+    """Two panels a model: the held-out samples by class, and all by site. With no cache, PCA alone."""
+    for titles in in_parts(list(files), PANELS_A_SHEET // 2, step=1):
+        points = pd.concat(_points(files[title], umap_cache).assign(model=title) for title in titles)
+        labels = dict.fromkeys([*results["cohort"]["classes"], *points["label"].unique()])
+        classes = {name: colour_and_marker(index) for index, name in enumerate(labels)}
+        site_keys, sites = _site_keys(points)
+        sheet = Sheet(points)
+        sheet.legend(_legend(classes))
+        headings = [
+            heading
+            for title in titles
+            for heading in ((title, "Held out, by class"), ("", "With the sources, by site"))
+        ]
+        panels = sheet.grid(headings, "", "", left=0.08, shape=0.9, below=-0.13)
+        for title, by_class, by_site in zip(titles, panels[::2], panels[1::2], strict=True):
+            own = points.assign(site=site_keys)[points["model"] == title]
+            _scatter(by_site, own, "site", sites)
+            _scatter(by_class, own[own["held_out"]], "label", classes)
+            by_class.set(xlim=by_site.get_xlim(), ylim=by_site.get_ylim())
+        sheet.legend(_legend(sites))
+        method = "PCA to 20 dimensions, then UMAP" if umap_cache else "The first two principal components"
+        sheet.note(f"{method}, of {counted(len(own), 'sample')}. Outlined marks are slide means.")
+        yield sheet
 
 
-def _points(path: Path, cache: Path) -> pd.DataFrame:
-    """The samples of an embeddings file with their place in the plane, which is worked out only once."""
-    cached = cache / f"{file_digest(path)}.v{_LAYOUT_FORMAT}.npy"
-    with np.load(path) as stored:
-        if not cached.is_file():
-            with atomic_path(cached) as partial, partial.open("wb") as file:
-                np.save(file, plane_layout(stored["features"]))
-        points = pd.DataFrame({name: stored[name] for name in ("site", "label", "slide", "held_out")})
-    points[["x", "y"]] = np.load(cached)
-    return points
+def _site_keys(points: pd.DataFrame) -> tuple[pd.Series, _Looks]:
+    """Each point's name in the legend, and each name's look. The held-out and the largest have colours."""
+    keys = points["site"].where(~points["held_out"], points["site"] + " (held out)")
+    order = (
+        points["held_out"]
+        .groupby(keys.to_numpy())
+        .agg(["max", "size"])
+        .sort_values(["max", "size"], ascending=False)
+    )
+    looks = {name: (colour, "^") for name, colour in zip(order.index, COLOURS[-2::-1], strict=False)}
+    if len(order) > len(looks):
+        looks[_OTHERS] = (FAINT, "^")
+    return keys.where(keys.isin(looks), _OTHERS), looks
 
 
-def _scatter(panel: Axes, points: pd.DataFrame, column: str, names: Sequence[str]) -> None:
+def _points(path: Path, umap_cache: Path | None) -> pd.DataFrame:
+    """The samples of an embeddings file, with their place in the plane."""
+    arrays = read_arrays(path, *_ARRAYS)
+    features = arrays.pop("features")
+    plane = (
+        _cached_umap(features, umap_cache / f"{file_digest(path)}.v{_LAYOUT_FORMAT}.npz")
+        if umap_cache
+        else principal_components(features)
+    )
+    return pd.DataFrame(arrays).assign(x=plane[:, 0], y=plane[:, 1])
+
+
+def _cached_umap(features: np.ndarray, cached: Path) -> np.ndarray:
+    with suppress(InputError):  # Absent or damaged, so made again.
+        return read_arrays(cached, "plane")["plane"]
+    plane = plane_layout(features)
+    with atomic_path(cached) as partial, partial.open("wb") as file:
+        np.savez(file, plane=plane)
+    return plane
+
+
+def _scatter(panel: Axes, points: pd.DataFrame, column: str, looks: _Looks) -> None:
     means = points[points["slide"] != ""].groupby(["slide", column], as_index=False)[["x", "y"]].mean()
     layers: list[tuple[pd.DataFrame, dict[str, Any]]] = [
-        (points, {"s": 9, "alpha": 0.3, "linewidths": 0}),
-        (means, {"s": 22 if len(means) < 100 else 11, "edgecolors": "black", "linewidths": 0.5}),
+        (points, {"s": 4, "alpha": 0.3 if len(means) else 0.7, "linewidths": 0}),
+        (means, {"s": 12 if len(means) < 100 else 7, "edgecolors": "black", "linewidths": 0.2}),
     ]
     for rows, style in layers:
         # Shuffled, so that no colour always lies on top.
         rows = rows.sample(frac=1, random_state=0)
-        looks = np.array([colour_and_marker(index) for index in pd.Index(names).get_indexer(rows[column])])
-        for marker in np.unique(looks[:, 1]) if len(rows) else []:
-            own = looks[:, 1] == marker
+        colours, markers = np.array([looks[name] for name in rows[column]]).reshape(-1, 2).T
+        for marker in np.unique(markers):
+            own = markers == marker
             x, y = rows.loc[own, ["x", "y"]].to_numpy().T
-            panel.scatter(x, y, c=looks[own, 0].tolist(), marker=str(marker), rasterized=True, **style)
+            panel.scatter(x, y, c=colours[own].tolist(), marker=str(marker), rasterized=True, **style)
     panel.set(xticks=[], yticks=[])
     panel.spines[:].set(visible=True, color=FAINT)
 
 
-def _keys(names: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
-    looks = map(colour_and_marker, range(len(names)))
-    return [
-        (name, {"color": colour, "marker": marker, "linestyle": ""})
-        for name, (colour, marker) in zip(names, looks, strict=True)
-    ]
+def _legend(looks: _Looks) -> dict[str, dict[str, Any]]:
+    return {
+        name: {"color": colour, "marker": marker, "linestyle": "", "markersize": 4}
+        for name, (colour, marker) in looks.items()
+    }

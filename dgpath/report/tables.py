@@ -1,4 +1,4 @@
-"""The report's tables, and their files in CSV, Markdown and LaTeX."""
+"""The report's tables as files: CSV, Markdown and LaTeX."""
 
 import re
 from collections.abc import Callable
@@ -7,9 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from dgpath.evaluation.metrics import METRIC_NAMES
 from dgpath.files import atomic_path
-from dgpath.report import wording
+from dgpath.report import listings, wording
+from dgpath.report.listings import Listing
+from dgpath.report.units import MISSING
 from dgpath.spreadsheet import write_csv
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -21,58 +22,138 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "[": "{[}",  # At the start of a row, these two would be read as part of the \\ before them.
     "*": "{*}",
-    wording.MISSING: "--",
+    MISSING: "--",
+    "†": r"\dag{}",
+    "≥": r"$\geq$",
+    "≤": r"$\leq$",
 }
 
 
 def write_tables(results: dict[str, Any], folder: Path) -> None:
-    """CSV files hold fractions in full; Markdown and LaTeX hold them rounded, as the page does."""
-    header, *rows = wording.score_rows(results, lambda score: score)
-    write_csv(pd.DataFrame(rows, columns=header), folder / "results.csv")
-    _write_typeset(wording.score_rows(results), 1, wording.score_title(results), folder / "results")
+    """CSV files hold the numbers in full; Markdown and LaTeX hold them rounded, as the page does."""
+    header, *counts = listings.cohort_counts(results)
+    tables = {
+        "results": (listings.site_scores(results), _site_scores(results)),
+        "verdicts": (listings.verdicts(results), _verdicts(results)),
+        "cohort": (listings.cohort_by_site(results), pd.DataFrame(counts, columns=distinct(header))),
+        "subgroups": (listings.subgroup_scores(results), _subgroups(results)),
+        "local_labels": (listings.local_labels(results), local_label_numbers(results)),
+    }
+    for name, (listing, numbers) in tables.items():
+        if numbers.columns.empty:
+            for suffix in ("csv", "md", "tex"):
+                (folder / f"{name}.{suffix}").unlink(missing_ok=True)  # Of an earlier study in this folder.
+            continue
+        write_csv(numbers, folder / f"{name}.csv")
+        synthetic = wording.SYNTHETIC if results["cohort"]["synthetic"] else ""
+        caption = f"{listing.caption.removesuffix('.')}. {listing.note} {synthetic}"
+        for suffix, typeset in (("md", _markdown), ("tex", _latex)):
+            with atomic_path(folder / f"{name}.{suffix}") as partial:
+                partial.write_text("\n".join([*typeset(listing, caption), ""]), encoding="utf-8")
+    write_csv(_intervals(results), folder / "scores.csv")
+    write_csv(_runs(results), folder / "runs.csv")
 
+
+def distinct(header: list[str]) -> list[str]:
+    """A class may be called "All", and a table's columns need names of their own."""
+    return [f"{title} ({at + 1})" if title in header[:at] else title for at, title in enumerate(header)]
+
+
+def _site_scores(results: dict[str, Any]) -> pd.DataFrame:
+    metric, arms = results["scoring"]["metric"], results["summary"].values()
+    rows = [
+        [site, *(arm["by_site"].get(site, {}).get(metric) for arm in arms)] for site in results["holdouts"]
+    ]
+    totals = {listings.MEAN: "mean", listings.WORST: "worst", listings.POOLED: "pooled"}
+    rows += [[title, *(arm[key][metric] for arm in arms)] for title, key in totals.items()]
+    return pd.DataFrame(rows, columns=["Held-out site", *results["summary"]])
+
+
+def _intervals(results: dict[str, Any]) -> pd.DataFrame:
+    """Each arm's score with its interval and counts: at each site, as their mean, and pooled."""
+    metric, rows = results["scoring"]["metric"], []
+    totals = [wording.scored_total(results, what) for what in ("samples", "patients")]
+    for name, arm in results["summary"].items():
+        for site, own in arm["by_site"].items():
+            rows.append(
+                [name, "site", site, *(own[key] for key in (metric, "low", "high", "samples", "patients"))]
+            )
+        for over, prefix in (("mean", ""), ("pooled", "pooled_")):
+            ends = (arm[prefix + end].get(metric) for end in ("low", "high"))
+            rows.append([name, over, "", arm[over][metric], *ends, *totals])
+    return pd.DataFrame(rows, columns=["algo", "over", "site", metric, "low", "high", "samples", "patients"])
+
+
+def _verdicts(results: dict[str, Any]) -> pd.DataFrame:
     columns = ["algo", "baseline", "metric", "verdict", "basis", "delta", "low", "high"]
-    verdicts = pd.json_normalize(results["comparisons"], sep="_")
-    write_csv(verdicts.reindex(columns=[*columns, "new_site_low", "new_site_high"]), folder / "verdicts.csv")
-    typeset = [["Arm", "Baseline", "Verdict", "Difference", "These sites", "A new site"]] + [
-        [row["algo"], row["baseline"], row["verdict"], *wording.difference_cells(row)]
-        for row in results["comparisons"]
+    columns += [
+        "new_site_low",
+        "new_site_high",
+        "provisional",
+        "fixed",
+        "pooled_delta",
+        "samples",
+        "patients",
     ]
-    synthetic = f" {wording.SYNTHETIC}" if results["cohort"]["synthetic"] else ""
-    _write_typeset(typeset, 3, wording.interval_caption(results) + synthetic, folder / "verdicts")
+    return pd.json_normalize(results["comparisons"], sep="_").reindex(columns=columns)
 
-    runs = [
+
+def _subgroups(results: dict[str, Any]) -> pd.DataFrame:
+    rows = []
+    for subgroups in results["subgroups"]:
+        for group in subgroups["groups"]:
+            where = {"by": subgroups["by"], "group": group["name"], "exploratory": True}
+            where |= {key: group[key] for key in ("samples", "patients")}
+            rows += [where | {"algo": arm, "baseline": ""} | own for arm, own in group["scores"].items()]
+            rows += [where | comparison for comparison in group["comparisons"]]
+    return pd.DataFrame(rows)
+
+
+def local_label_numbers(results: dict[str, Any]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {key: value for key, value in row.items() if not isinstance(value, list | dict)}
+        for row in results.get("local_labels") or []
+    )
+
+
+def _runs(results: dict[str, Any]) -> pd.DataFrame:
+    metrics = results["scoring"]["metrics"]
+    return pd.DataFrame(
         {key: run[key] for key in ("algo", "seed", "holdout", "gap")}
-        | {name: run["metrics"][name] for name in METRIC_NAMES}
-        | {f"source_{name}": run["source_metrics"][name] for name in METRIC_NAMES}
-        | (run["diagnostics"] or {})
+        | {name: run["metrics"][name] for name in metrics}
+        | {f"source_{name}": run["source_metrics"][name] for name in metrics}
+        | (run.get("diagnostics") or {})
+        | {"fold": run.get("fold", run["holdout"]), "samples": run["metrics"]["samples"]}
         for run in results["runs"]
-    ]
-    write_csv(pd.DataFrame(runs), folder / "runs.csv")
+    )
 
 
-def _write_typeset(rows: list[list[str]], text_columns: int, caption: str, stem: Path) -> None:
-    alignment = "l" * text_columns + "r" * (len(rows[0]) - text_columns)
-    for suffix, typeset in ((".md", _markdown), (".tex", _latex)):
-        with atomic_path(stem.with_suffix(suffix)) as partial:
-            partial.write_text("\n".join([*typeset(rows, alignment, caption), ""]), encoding="utf-8")
+def _alignment(listing: Listing) -> str:
+    return "l" * listing.text_columns + "r" * (len(listing.header) - listing.text_columns)
 
 
-def _markdown(rows: list[list[str]], alignment: str, caption: str) -> list[str]:
-    header, *body = _joined(rows, " | ", lambda cell: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", cell))
-    rule = " | ".join(":--" if side == "l" else "--:" for side in alignment)
-    return [caption, "", *(f"| {line} |" for line in (header, rule, *body))]
+def _markdown(listing: Listing, caption: str) -> list[str]:
+    def escape(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text)
+
+    header, *body = _joined([listing.header, *listing.rows, *listing.totals], " | ", escape)
+    rule = " | ".join(":--" if side == "l" else "--:" for side in _alignment(listing))
+    return [*_joined([[caption]], "", escape), "", *(f"| {line} |" for line in (header, rule, *body))]
 
 
-def _latex(rows: list[list[str]], alignment: str, caption: str) -> list[str]:
-    header, *body = (rf"{line} \\" for line in _joined(rows, " & ", _escape_latex))
+def _latex(listing: Listing, caption: str) -> list[str]:
+    def lines(rows: list[list[str]]) -> list[str]:
+        return [rf"{line} \\" for line in _joined(rows, " & ", _escape_latex)]
+
     return [
         r"% Needs \usepackage{booktabs}.",
         r"\begin{table}",
         r"\centering",
-        rf"\caption{{{_escape_latex(caption)}}}",
-        rf"\begin{{tabular}}{{{alignment}}}",
-        *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
+        rf"\caption{{{_escape_latex(' '.join(caption.split()))}}}",
+        rf"\begin{{tabular}}{{{_alignment(listing)}}}",
+        *(r"\toprule", *lines([listing.header]), r"\midrule", *lines(listing.rows)),
+        *([r"\midrule", *lines(listing.totals)] if listing.totals else []),
+        r"\bottomrule",
         r"\end{tabular}",
         r"\end{table}",
     ]

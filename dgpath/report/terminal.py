@@ -1,6 +1,6 @@
-"""A study's table and verdicts in the terminal."""
+"""A study's tables and verdicts in the terminal."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from rich import box
@@ -9,24 +9,33 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dgpath.report import wording
+from dgpath.report import listings, wording
+from dgpath.report.listings import Listing
+from dgpath.report.units import Scale
 
 _STYLES = {"better": "bold green", "worse": "bold red", "indistinguishable": "bold"}
 _GAP = 2  # Between two columns.
 _SENTENCES = 4  # More comparisons than this go in a table.
+_NARROWEST_NAME = 14
 
 
 def print_results(console: Console, results: dict[str, Any]) -> None:
-    """Print the scores by held-out site, then each verdict with both of its intervals."""
+    """Print scored ``results`` on ``console``: the scores by site, then each verdict with its intervals."""
     console.print()
-    console.print(Text(wording.score_title(results), "bold"))
     _print_scores(console, results)
-    comparisons = results["comparisons"]
-    if not comparisons:
-        console.print(f"{wording.headline(results)} Add a method with --algo.")
-    else:
-        (_print_sentences if len(comparisons) <= _SENTENCES else _print_verdict_table)(console, comparisons)
+    for listing in (listings.subgroup_scores(results), listings.local_labels(results)):
+        if listing.rows:
+            _print_listing(console, listing)
+    if sentence := wording.signal_sentence(results):
+        console.print(Text(sentence, "bold yellow"))
+    if results["comparisons"]:
+        is_few = len(results["comparisons"]) <= _SENTENCES
+        (_print_sentences if is_few else _print_verdict_table)(console, results)
         console.print(Text(wording.interval_caption(results), "dim"))
+    else:
+        is_trained = results["cohort"]["kind"] != "predictions"
+        hint = "Add a method with --algo." if is_trained else "Add another model's predictions."
+        console.print(f"{wording.verdicts_sentence(results)} {hint}")
     for note in wording.caveats(results):
         console.print(Text.assemble(("Note: ", "yellow"), note))
     if results["cohort"]["synthetic"]:
@@ -34,58 +43,68 @@ def print_results(console: Console, results: dict[str, Any]) -> None:
 
 
 def _print_scores(console: Console, results: dict[str, Any]) -> None:
-    rows = wording.score_rows(results)
-    blocks = _fitting_blocks(rows, console.width)
-    turned = [list(column) for column in zip(["Arm", *rows[0][1:]], *rows[-2:], *rows[1:-2], strict=True)]
-    turned_blocks = _fitting_blocks(turned, console.width)
-    turn = len(blocks) > 1 and len(results["arms"]) > len(results["holdouts"])
-    for header, *body in turned_blocks if turn else blocks:
-        table = _table(header)
-        for index, row in enumerate(body):
-            is_total = not turn and index >= len(body) - 2
-            table.add_row(
-                *map(Text, row),
-                style="bold" if is_total else None,
-                end_section=not turn and index == len(body) - 3,
-            )
-        console.print(table)
-        console.print()
+    listing = listings.site_scores(results)
+    if _name_room(listing, console.width) < _NARROWEST_NAME:
+        listing = listings.arm_scores(results)
+        listing = replace(
+            listing, note=f"{listing.note} Each site's scores are in the report and results.json."
+        )
+    _print_listing(console, listing)
 
 
-def _fitting_blocks(rows: list[list[str]], width: int) -> list[list[list[str]]]:
-    """Cut a table into tables no wider than ``width``, each starting with the first column."""
-    widths = [min(max(map(cell_len, column)), width // 3) for column in zip(*rows, strict=True)]
-    blocks = [[0]]
-    for index in range(1, len(widths)):
-        if sum(widths[column] + _GAP for column in blocks[-1]) + widths[index] > width:
-            blocks.append([0])
-        blocks[-1].append(index)
-    return [[[row[column] for column in block] for row in rows] for block in blocks]
+def _name_room(listing: Listing, width: int) -> int:
+    """The width that the columns of numbers leave to those of words."""
+    columns = list(zip(listing.header, *listing.rows, *listing.totals, strict=True))[listing.text_columns :]
+    return width - sum(max(map(cell_len, column)) + _GAP for column in columns)
 
 
-def _table(header: Sequence[str], text_columns: int = 1) -> Table:
+def _print_listing(console: Console, listing: Listing) -> None:
+    console.print(Text(listing.caption, "bold"))
+    table = _table(listing.header, listing.text_columns)
+    for row in listing.rows:
+        table.add_row(*map(Text, row))
+    table.add_section()
+    for row in listing.totals:
+        table.add_row(*map(Text, row), style="bold" if row[0] == listings.MEAN else None)
+    console.print(table)
+    console.print(Text(listing.note, "dim"))
+    console.print()
+
+
+def _table(header: list[str], text_columns: int) -> Table:
+    """Where room is short, names fold onto more lines and numbers stay whole."""
     table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, padding=(0, _GAP - 1, 0, 0))
     for index, title in enumerate(header):
-        table.add_column(Text(title), justify="left" if index < text_columns else "right", overflow="fold")
+        is_text = index < text_columns
+        is_whole = not is_text and cell_len(title) <= _NARROWEST_NAME
+        table.add_column(
+            Text(title), justify="left" if is_text else "right", overflow="fold", no_wrap=is_whole
+        )
     return table
 
 
-def _print_sentences(console: Console, comparisons: list[dict[str, Any]]) -> None:
-    for comparison in comparisons:
+def _print_sentences(console: Console, results: dict[str, Any]) -> None:
+    for comparison in results["comparisons"]:
         console.print(Text(wording.verdict_sentence(comparison), _STYLES[comparison["verdict"]]))
-        delta, these_sites, new_site = wording.difference_cells(comparison)
+        delta, these_sites, new_site = listings.difference_cells(comparison, Scale.of(results))
         console.print(f"  Difference {delta}; these sites: {these_sites}; a new site: {new_site}")
 
 
-def _print_verdict_table(console: Console, comparisons: list[dict[str, Any]]) -> None:
-    table = _table(["Arm vs baseline", "Verdict", "Diff.", "These sites", "A new site"], text_columns=2)
-    for column in table.columns[1:]:
-        column.no_wrap = True
-    for comparison in comparisons:
+def _print_verdict_table(console: Console, results: dict[str, Any]) -> None:
+    console.print(Text(wording.verdicts_sentence(results), "bold"))
+    table, scale = (
+        _table(["Arm vs baseline", "Verdict", "Diff.", "These sites", "A new site"], 2),
+        Scale.of(results),
+    )
+    table.columns[1].no_wrap = True
+    for comparison in results["comparisons"]:
         table.add_row(
             Text(f"{comparison['algo']} vs {comparison['baseline']}"),
-            Text(comparison["verdict"], _STYLES[comparison["verdict"]]),
-            *wording.difference_cells(comparison),
+            Text(
+                comparison["verdict"] if comparison["by_site"] else "not compared",
+                _STYLES[comparison["verdict"]],
+            ),
+            *listings.difference_cells(comparison, scale),
         )
     console.print(table)
     console.print("Each verdict is of these sites, or of a new site where they have no interval.")

@@ -1,86 +1,118 @@
-"""The numbers and sentences that the terminal and the page share."""
+"""The sentences that the terminal, the page and the figures share."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
-from dgpath.evaluation.metrics import METRIC_NAMES
+from dgpath.report.units import Scale, counted, plural
 
-MISSING = "–"
 SYNTHETIC = "Synthetic data: these figures say nothing about real tissue."
+EXPLORATORY = (
+    "Exploratory: the 95% intervals are not corrected for the number of groups, and give no verdict."
+)
+UNRANKED = "*"
 _VERDICTS = {
     "better": "is better than",
     "worse": "is worse than",
     "indistinguishable": "is indistinguishable from",
 }
 _PLACES = {"these_sites": "at these sites", "new_site": "at a new site"}
-_TOTALS = {"Mean": "mean", "Worst site": "worst"}
 _FEW_SAMPLES = 10
+_MOST_NAMED = 6
 
 
-def percent(fraction: float | None) -> str:
-    return MISSING if fraction is None else f"{100 * fraction:.1f}"
+def listed(names: Iterable[str]) -> str:
+    """Each name once, and of many only the first few."""
+    distinct = list(dict.fromkeys(names))
+    more = len(distinct) - _MOST_NAMED
+    return ", ".join(distinct) if more < 2 else f"{', '.join(distinct[:_MOST_NAMED])} and {more} more"
 
 
-def points(difference: float | None) -> str:
-    """To one decimal, or to its first digit where that would show a difference as zero."""
-    if difference is None:
-        return MISSING
-    texts = (f"{100 * difference:+.{decimals}f}" for decimals in range(1, 5))
-    return next((text for text in texts if float(text)), "0.0")
+def reference_arm(results: dict[str, Any]) -> str:
+    """The arm that all others are measured from."""
+    return next(arm["name"] for arm in results["arms"] if not arm["baselines"])
 
 
-def decimal(value: float | None) -> str:
-    return MISSING if value is None else f"{value:.3f}"
+def seed_count(results: dict[str, Any]) -> int:
+    return len({run["seed"] for run in results["runs"]})
 
 
-def span(interval: dict[str, Any] | None) -> str:
-    return f"{points(interval['low'])} to {points(interval['high'])}" if interval else "none"
+def over_seeds(results: dict[str, Any]) -> str:
+    if (seeds := seed_count(results)) > 1:
+        return f"mean of {seeds} seeds"
+    return "fixed predictions" if results["scoring"]["fixed"] else counted(seeds, "seed")
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('ch', 's')) else 's'}"
+def scored_total(results: dict[str, Any], what: str = "samples") -> int:
+    return sum(site[what] or 0 for site in results["scoring"]["sites"].values())
+
+
+def sample_size(results: dict[str, Any]) -> str:
+    """Such as "471 slides of 469 patients at 4 sites"."""
+    unit, sites = results["cohort"]["labels"], results["scoring"]["sites"]
+    samples, patients = scored_total(results), scored_total(results, "patients")
+    # A site that names nobody counts as one patient, which is not a number to print.
+    are_known = patients > len(sites) and unit != "patient"
+    whose = f" of {counted(patients, 'patient')}" if are_known else ""
+    return f"{counted(samples, unit)}{whose} at {counted(len(sites), 'site')}"
 
 
 def score_title(results: dict[str, Any]) -> str:
-    name = METRIC_NAMES[results["config"]["metric"]].capitalize()
-    seeds = len({run["seed"] for run in results["runs"]})
-    over = f"mean of {seeds} seeds" if seeds > 1 else counted(seeds, "seed")
-    synthetic = ", synthetic data" if results["cohort"]["synthetic"] else ""
-    return f"{name} (%) per {results['cohort']['labels']} at the held-out site, {over}{synthetic}"
+    scale, cohort = Scale.of(results), results["cohort"]
+    direction = "" if scale.higher_is_better else " (lower is better)"
+    synthetic = ", synthetic data" if cohort["synthetic"] else ""
+    where = f"per {cohort['labels']} at the held-out site"
+    return f"{scale.title}{direction} {where}, {over_seeds(results)}{synthetic}"
 
 
-def score_rows(results: dict[str, Any], show: Callable[[float | None], Any] = percent) -> list[list[Any]]:
-    """The paper's table: a header, a row per held-out site, then the mean and the worst site."""
-    metric, arms = results["config"]["metric"], results["summary"].values()
-    rows = [
-        [site, *(arm["by_site"].get(site, {}).get(metric) for arm in arms)] for site in results["holdouts"]
-    ]
-    rows += [[title, *(arm[key][metric] for arm in arms)] for title, key in _TOTALS.items()]
-    return [["Held-out site", *results["summary"]], *([title, *map(show, scores)] for title, *scores in rows)]
+def mean_rule(results: dict[str, Any]) -> str:
+    """How the sites' scores become one."""
+    sites, rows = results["scoring"]["sites"].values(), plural(results["cohort"]["labels"])
+    if any("pairs" in site for site in sites):
+        return "Mean: each site weighs by its comparable pairs."
+    rule = "every site weighs the same"
+    if results["scoring"]["metric"] == "balanced_accuracy":
+        rule = "each class's recall over the sites that have it, then over classes"
+    return f"Mean: {rule}. Pooled: all {rows} together."
 
 
-def difference_cells(comparison: dict[str, Any]) -> list[str]:
-    return [points(comparison["delta"]), span(comparison["these_sites"]), span(comparison["new_site"])]
+def unranked_note(results: dict[str, Any]) -> str | None:
+    unranked = [site for site in results["scoring"]["sites"].values() if not site["rankable"]]
+    if not unranked:
+        return None
+    reason = "No comparable pair" if "pairs" in unranked[0] else "One class only"
+    return f"{UNRANKED} {reason}, so never the worst site."
 
 
 def headline(results: dict[str, Any]) -> str:
     """The study's outcome in one sentence."""
-    comparisons = results["comparisons"]
+    if arms_without_signal(results) == list(results["summary"]):
+        return str(signal_sentence(results))
+    return verdicts_sentence(results)
+
+
+def verdicts_sentence(results: dict[str, Any]) -> str:
+    comparisons, reference = results["comparisons"], reference_arm(results)
+    reference = "ERM" if reference == "erm" else reference
     if not comparisons:
-        return "Only ERM was run, so there is no verdict."
+        return f"Only {reference} was {'run' if reference == 'ERM' else 'scored'}, so there is no verdict."
     if len(comparisons) == 1:
         return verdict_sentence(comparisons[0])
-    against_erm = [comparison for comparison in comparisons if comparison["baseline"] == "erm"]
-    tally = Counter(comparison["verdict"] for comparison in against_erm)
-    bases = {comparison["basis"] for comparison in against_erm} - {None}
+    compared = [comparison for comparison in comparisons if comparison["by_site"]]
+    if not compared:
+        return f"No arm could be compared with {reference}."
+    has_twins = len({comparison["baseline"] for comparison in comparisons}) > 1
+    tally = Counter(comparison["verdict"] for comparison in compared)
+    bases = {comparison["basis"] for comparison in compared} - {None}
     where = f" {_PLACES[bases.pop()]}" if len(bases) == 1 else ""
-    if not any(comparison["by_site"] for comparison in against_erm):
-        return "No arm could be compared with ERM."
     if tally.keys() == {"indistinguishable"}:
-        return f"No arm can be told apart from ERM{where}."
-    parts = [f"{tally[verdict]} {verdict}" for verdict in _VERDICTS if tally[verdict]]
-    return f"{counted(len(against_erm), 'arm')} against ERM{where}: {', '.join(parts)}."
+        outcome = f"no arm can be told apart from {'its baseline' if has_twins else reference}{where}."
+    else:
+        count = len(compared)
+        what = counted(count, "comparison") if has_twins else f"{counted(count, 'arm')} against {reference}"
+        outcome = f"{what}{where}: {', '.join(f'{tally[word]} {word}' for word in _VERDICTS if tally[word])}."
+    reservation = _reservation(compared)
+    return reservation + outcome if reservation else outcome[0].upper() + outcome[1:]
 
 
 def verdict_sentence(comparison: dict[str, Any]) -> str:
@@ -88,16 +120,45 @@ def verdict_sentence(comparison: dict[str, Any]) -> str:
     if not comparison["by_site"]:
         return f"{arm} could not be compared with {baseline}."
     if comparison["basis"] is None:
-        return f"{arm} is indistinguishable from {baseline}: there is too little data for an interval."
-    where = _PLACES[comparison["basis"]] if len(comparison["by_site"]) > 1 else "at this site"
-    return f"{arm} {_VERDICTS[comparison['verdict']]} {baseline} {where}."
+        outcome = f"{arm} is indistinguishable from {baseline}: there is too little data for an interval."
+    else:
+        where = _PLACES[comparison["basis"]] if len(comparison["by_site"]) > 1 else "at this site"
+        outcome = f"{arm} {_VERDICTS[comparison['verdict']]} {baseline} {where}."
+    return _reservation([comparison]) + outcome
+
+
+def _reservation(comparisons: list[dict[str, Any]]) -> str:
+    if any(comparison["provisional"] for comparison in comparisons):
+        return "One seed, so provisional: "
+    return "As fixed models, " if all(comparison["fixed"] for comparison in comparisons) else ""
+
+
+def verdict_word(comparison: dict[str, Any]) -> str:
+    if not comparison["by_site"]:
+        return "not compared"
+    return f"{comparison['verdict']}{' (provisional)' if comparison['provisional'] else ''}"
+
+
+def arms_without_signal(results: dict[str, Any]) -> list[str]:
+    return [name for name, arm in results["summary"].items() if arm["signal"] and not arm["signal"]["found"]]
+
+
+def signal_sentence(results: dict[str, Any]) -> str | None:
+    """Names the arms that are not shown to beat a guess, if there are any."""
+    if not (arms := arms_without_signal(results)):
+        return None
+    scale = Scale.of(results)
+    guess = "predicting the sources' mean" if "mae_of_mean" in results["scoring"]["metrics"] else "chance"
+    level = scale.score(results["summary"][arms[0]]["signal"]["reference"])
+    who = f"{listed(arms)} {'is' if len(arms) == 1 else 'are'}"
+    return f"Found no signal: {who} not shown to beat {guess} ({scale.name} {level})."
 
 
 def interval_caption(results: dict[str, Any]) -> str:
-    family = len(results["comparisons"])
+    family, scale = len(results["comparisons"]), Scale.of(results)
     corrected = f", corrected for {family} comparisons" if family > 1 else ""
-    name = METRIC_NAMES[results["config"]["metric"]]
-    return f"Differences in points of {name}, with 95% intervals{corrected}."
+    direction = "" if scale.higher_is_better else " Below zero is better."
+    return f"Differences in {scale.difference_name}, with 95% intervals{corrected}.{direction}"
 
 
 def caveats(results: dict[str, Any]) -> list[str]:
@@ -107,30 +168,27 @@ def caveats(results: dict[str, Any]) -> list[str]:
         for note in comparison["notes"]:
             concerned.setdefault(note, []).append(comparison["algo"])
     notes = [
-        note if len(arms) == len(results["comparisons"]) else f"{', '.join(dict.fromkeys(arms))}: {note}"
+        note if len(arms) == len(results["comparisons"]) else f"{listed(arms)}: {note}"
         for note, arms in concerned.items()
     ]
     if failures := results["failures"]:
-        arms = ", ".join(dict.fromkeys(failure["algo"] for failure in failures))
+        arms = listed(failure["algo"] for failure in failures)
         notes.append(f"{counted(len(failures), 'run')} failed ({arms}).")
-    return notes + _rare_classes(results)
+    return list(dict.fromkeys([*results["scoring"]["notes"], *notes, *_rare_classes(results)]))
 
 
 def _rare_classes(results: dict[str, Any]) -> list[str]:
-    config = results["config"]
     notes = []
-    if config["min_class_count"] > 1:
-        notes.append(
-            f"A class with fewer than {config['min_class_count']} samples at a site is left out of its score."
-        )
-    by_site = {run["holdout"]: run["metrics"]["per_class"] or {} for run in results["runs"]}
+    if (least := results["config"]["min_class_count"]) > 1:
+        notes.append(f"A class with fewer than {least} samples at a site is left out of its score.")
     rare = sorted(
-        (scores["support"], name, site)
-        for site, classes in by_site.items()
-        for name, scores in classes.items()
-        if 0 < scores["support"] < _FEW_SAMPLES
+        (count, name, site)
+        for site, facts in results["scoring"]["sites"].items()
+        for name, count in facts.get("classes", {}).items()
+        if least <= count < _FEW_SAMPLES
     )
-    if rare and config["metric"] == "balanced_accuracy":
+    is_said = any(warning.startswith("Few samples") for warning in results["cohort"]["warnings"])
+    if rare and not is_said and results["scoring"]["metric"] == "balanced_accuracy":
         count, name, site = rare[0]
         others = f" ({len(rare) - 1} more like it have under {_FEW_SAMPLES})" if len(rare) > 1 else ""
         notes.append(

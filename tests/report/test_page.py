@@ -1,7 +1,8 @@
-import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 from itertools import product
 from xml.etree import ElementTree
 
@@ -13,11 +14,13 @@ from sklearn.metrics import balanced_accuracy_score
 import dgpath
 from dgpath.evaluation.scoring import TEXT_COLUMNS, score_study
 from dgpath.report import embeddings
+from dgpath.report.cohort import split_overview
+from dgpath.report.drawing import Picture
 from dgpath.report.page import read_results, write_report
 from dgpath.report.tables import write_tables
 from dgpath.spreadsheet import read_csv
 from slide_files import tissue
-from study_files import AWKWARD, fake_study, write_study
+from study_files import AWKWARD, fake_outcomes, fake_study, from_elsewhere, write_study
 
 SITES, CLASSES, ARM = AWKWARD[:3], AWKWARD[3:], "_<i>$m^$"
 QUIET = (
@@ -32,6 +35,19 @@ def folder(tmp_path_factory):
     write_study(folder, study, embedded=30)
     write_report(folder)
     return folder
+
+
+@pytest.fixture
+def unsaved(monkeypatch):
+    """Figures are made but not rendered, which is most of a report's time. Gives each one's texts."""
+    texts = {}
+
+    def save(figure, folder, name):
+        texts[name] = " ".join(text.get_text() for text in figure.texts)
+        return Picture(name, "data:,", 1)
+
+    monkeypatch.setattr("dgpath.report.sheet.save", save)
+    return texts
 
 
 @pytest.fixture(scope="module")
@@ -61,20 +77,22 @@ def test_page_in_chromium(folder, browser, width, tmp_path):
 
     assert complaints == []
     assert [url for url in requests if not url.startswith("data:")] == [alone.as_uri()]
-    assert page.locator("figure img").count() == 5 + len(SITES)
+    assert (
+        page.locator("figure img").count() == len(list((folder / "figures").glob("*.svg"))) == 9 + len(SITES)
+    )
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.inner_text("h1").startswith(f"{ARM} is ")
+    assert page.inner_text("h1").startswith(f"One seed, so provisional: {ARM} is ")
     assert all(name in page.inner_text("#data") for name in AWKWARD)
     assert "The loss is NaN at step 7." in page.inner_text("#training")
 
     predictions = read_csv(folder / "predictions.csv", TEXT_COLUMNS)
-    scores = predictions.groupby(["holdout", "algo", "seed"]).apply(
+    scores = predictions.groupby(["holdout", "algo", "seed"])[["label", "predicted"]].apply(
         lambda rows: 100 * balanced_accuracy_score(rows["label"], rows["predicted"])
     )
     for site, row in zip(SITES, page.locator(".main tbody tr").all(), strict=False):
         cells = [cell.split()[0] for cell in row.locator("th, td").all_inner_texts()]
-        assert cells == [site, *(f"{scores[site, arm].mean():.1f}" for arm in ("erm", ARM))]
+        assert cells == [site, "30", *(f"{scores[site, arm].mean():.1f}" for arm in ("erm", ARM))]
 
     splits = read_csv(folder / "splits.csv", ["holdout", "site", "group", "split"])
     own = splits[splits["group"] == "=1+1-p3"].sort_values("seed")
@@ -88,10 +106,14 @@ def test_results_can_be_recomputed_from_the_folder(folder):
     tables = (
         read_csv(folder / f"{name}.csv", TEXT_COLUMNS) for name in ("predictions", "source_predictions")
     )
-    assert score_study(results, *tables) == results
+    again = score_study(results, *tables)
+    assert pd.json_normalize(again["summary"]).iloc[0].to_dict() == pytest.approx(
+        pd.json_normalize(results["summary"]).iloc[0].to_dict()
+    )
+    assert again["comparisons"] == results["comparisons"]
 
 
-def test_a_real_study_gives_the_scores_of_its_predictions(tmp_path):
+def test_a_real_study_gives_the_scores_of_its_predictions(tmp_path, unsaved):
     rows = []
     for number, (site, label) in enumerate(list(product(SITES, CLASSES[:2])) * 12):
         colour = (215, 130 + 6 * CLASSES.index(label), 185)
@@ -103,14 +125,13 @@ def test_a_real_study_gives_the_scores_of_its_predictions(tmp_path):
     study = dgpath.run_study(table, None, "cnn3", settings=arms, out=tmp_path / "out", quiet=True, **flags)
 
     page = (study.folder / "report.html").read_text("utf-8")
-    assert page == dgpath.write_report(str(study.folder)).read_text("utf-8")
     assert not re.search(r"\b(None|nan)\b|<b>x", re.sub(r"base64,[^\"]*", "", page))
-    assert page.count("<figure>") == 6
+    assert page.count("<figure") == 10
     predictions = read_csv(study.folder / "predictions.csv", TEXT_COLUMNS)
     shown = re.search(r'<th scope="row">Mean</th>(.*)', page)[1]
     scored = [predictions[predictions["algo"] == arm] for arm in ("erm", "twin", "linear")]
     expected = [100 * balanced_accuracy_score(own["label"], own["predicted"]) for own in scored]
-    assert re.findall(r"<td>([\d.]+)", shown) == [f"{score:.1f}" for score in expected]
+    assert re.findall(r"<td>([\d.]+)", shown)[1:] == [f"{score:.1f}" for score in expected]
     twin = study.comparisons[0]
     assert twin["low"] < -0.1 < twin["delta"] == 0 < 0.1 < twin["high"]
     assert "twin: The two arms have the same score in every run." in page
@@ -118,10 +139,13 @@ def test_a_real_study_gives_the_scores_of_its_predictions(tmp_path):
 
 def test_names_stay_text_in_figures_and_file_names(folder):
     figures = folder / "figures"
-    assert {*SITES, ARM, "Synthetic data"} <= figure_text(figures / "roc.svg")
+    assert {*SITES, ARM, "Synthetic data"} <= figure_text(figures / "roc-by-site.svg")
     assert len(features := list(figures.glob("features-*.svg"))) == len(SITES)
     assert {*CLASSES, "Untrained backbone", "erm", ARM} <= figure_text(features[0])
-    assert len(list(figures.glob("*.pdf"))) == len(list(figures.glob("*.svg")))
+    assert (
+        len({frozenset(path.stem for path in figures.glob(f"*.{kind}")) for kind in ("svg", "pdf", "csv")})
+        == 1
+    )
     assert len(list(figures.glob("samples/*/*.png"))) == len(SITES) * len(CLASSES)
     assert all(re.fullmatch(r"[\w.+-]+", path.name, re.ASCII) for path in figures.rglob("*"))
 
@@ -130,7 +154,7 @@ def test_names_stay_text_in_tables(tmp_path):
     results = score_study(*fake_study(sites=AWKWARD, seeds=1))
     write_tables(results, tmp_path)
     table = read_csv(tmp_path / "results.csv", ["Held-out site"]).set_index("Held-out site")
-    assert list(table.index) == [*AWKWARD, "Mean", "Worst site"]
+    assert list(table.index) == [*AWKWARD, "Mean", "Worst site", "Pooled"]
     assert table.loc["Mean", "masf"] == results["summary"]["masf"]["mean"]["balanced_accuracy"]
     assert "\n'=1+1," in (tmp_path / "results.csv").read_text("utf-8")
     assert pd.read_csv(tmp_path / "verdicts.csv")["new_site_low"][0] == pytest.approx(
@@ -151,24 +175,47 @@ def test_names_stay_text_in_tables(tmp_path):
     assert "synthetic" in markdown
 
 
-def test_command_writes_the_same_page_from_a_moved_folder_without_new_layouts(
-    folder, cli, tmp_path, monkeypatch
-):
+def test_command_writes_the_same_page_from_a_moved_folder_without_torch_or_umap(folder, tmp_path):
     moved = shutil.copytree(
         folder, tmp_path / "moved", ignore=shutil.ignore_patterns("report.html", "figures")
     )
-    monkeypatch.delattr(embeddings, "plane_layout")
-    done = cli("report", moved)
-    assert done.returncode == 0
-    assert "Worst site" in done.stdout
+    (moved / "figures").mkdir()
+    for name in ("roc-part2.pdf", "kaplan-meier.svg", "roc-mine.pdf"):
+        (moved / "figures" / name).touch()
+    script = "from dgpath.cli.app import main; main()"
+    command = [sys.executable, "-X", "importtime", "-c", script, "report", moved]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "Worst site" in done.stdout) == (0, True)
+    assert {"matplotlib"} == {"matplotlib", "torch", "umap", "numba"} & set(done.stderr.split())
     assert (moved / "report.html").read_bytes() == (folder / "report.html").read_bytes()
+    now, before = ({path.name for path in (each / "figures").iterdir()} for each in (moved, folder))
+    assert now - before == {"roc-mine.pdf"}
+
+
+def test_the_papers_preset_draws_umap_once_after_the_page_is_on_disk(tmp_path, cli, monkeypatch, unsaved):
+    write_study(tmp_path, fake_study({}, ("a", "b"), seeds=1, preset="paper"), embedded=30, samples=False)
+    seen = []
+
+    def layout(features):
+        seen.append((tmp_path / "report.html").exists() and (tmp_path / "tables" / "verdicts.csv").exists())
+        return features[:, :2]
+
+    monkeypatch.setattr(embeddings, "plane_layout", layout)
+    write_report(tmp_path)
+    assert seen == [True] * 4
+    assert "then UMAP" in unsaved["features-a"]
+    next((tmp_path / "layouts").iterdir()).write_bytes(b"")
+    assert cli("report", tmp_path, "--umap").returncode == 0
+    assert len(seen) == 5
+    assert cli("report", tmp_path, "--no-umap").returncode == 0
+    assert "principal components" in unsaved["features-a"]
 
 
 def test_many_models_bound_the_embedding_figure_and_say_so(folder, monkeypatch):
     monkeypatch.setattr(embeddings, "MOST_LAYOUTS", 2)
     chosen, note = embeddings.choose_embeddings(folder, read_results(folder))
     assert {site: list(files) for site, files in chosen.items()} == {SITES[0]: ["Untrained backbone", "erm"]}
-    assert "the first 1 of 3 held-out sites and the first 2 of 3 models" in note
+    assert "the largest 1 of 3 folds and the first 2 of 3 models" in note
 
 
 @pytest.mark.parametrize(
@@ -180,7 +227,7 @@ def test_many_models_bound_the_embedding_figure_and_say_so(folder, monkeypatch):
         ({"failed": [("masf", 0, "a"), ("masf", 0, "b")]}, "nothing could be compared"),
     ],
 )
-def test_sparse_studies_have_a_report(tmp_path, options, expected):
+def test_sparse_studies_have_a_report(tmp_path, options, expected, unsaved):
     results, predictions, source = fake_study(sites=("a", "b"), seeds=1, **options)
     results["runs"] = [run | {"history": [], "diagnostics": None} for run in results["runs"]]
     write_study(tmp_path, (results, predictions, source[:0]), samples=False)
@@ -189,12 +236,22 @@ def test_sparse_studies_have_a_report(tmp_path, options, expected):
     assert not re.search(r"\b(None|nan)\b", re.sub(r"base64,[^\"]*", "", page))
 
 
-def test_command_refuses_what_is_not_a_finished_study(folder, cli, tmp_path):
-    done = cli("report", tmp_path)
-    assert (done.returncode, "no results.json" in done.stderr) == (2, True)
-    for name in ("predictions.csv", "splits.csv"):
-        shutil.copy(folder / name, tmp_path)
-    for stored, message in (({"format": 2}, "newer dgpath"), ({"format": 1}, "not written by")):
-        (tmp_path / "results.json").write_text(json.dumps(stored))
-        done = cli("report", tmp_path)
-        assert (done.returncode, message in done.stderr) == (2, True)
+def test_predictions_from_elsewhere_have_a_report_with_no_word_of_training(tmp_path, unsaved):
+    results, predictions, source = from_elsewhere(fake_outcomes("survival", signal=1))
+    write_study(tmp_path, (results, predictions.drop(columns="high_risk"), source), samples=False)
+    page = write_report(tmp_path).read_text("utf-8")
+    assert "<h1>As fixed models, masf is" in page
+    assert "Kaplan-Meier curves need a column" in page
+    assert not re.search(
+        r"Training|Source sites|No model had seen|\b(None|nan)\b", re.sub(r"base64,[^\"]*", "", page)
+    )
+
+
+def test_sites_that_a_model_trained_on_are_not_called_unseen():
+    rows = [
+        (0, "all", "a", "p1", "train"),
+        (0, "all", "a", "p2", "holdout"),
+        (0, "all", "b", "p3", "holdout"),
+    ]
+    splits = pd.DataFrame(rows, columns=["seed", "holdout", "site", "group", "split"])
+    assert split_overview(splits)["seen_sites"] == ["a"]

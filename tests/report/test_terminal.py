@@ -1,49 +1,120 @@
+import json
 import re
+import subprocess
+import sys
 
 from dgpath.console import make_console
 from dgpath.evaluation.scoring import score_study
+from dgpath.report import wording
 from dgpath.report.terminal import print_results
-from dgpath.report.wording import points
-from study_files import AWKWARD, fake_study
+from dgpath.report.units import Scale
+from study_files import AWKWARD, fake_outcomes, fake_study, from_elsewhere
 
 
-def printed(study):
-    results, console = score_study(*study), make_console()
+def printed(study, **more):
+    results, console = score_study(*study) | more, make_console()
     console.width = 80
     with console.capture() as capture:
         print_results(console, results)
+    assert max(map(len, capture.get().splitlines())) <= 80
+    assert "…" not in capture.get()
     return results, capture.get()
+
+
+def cells(text, title):
+    return re.search(rf"^{re.escape(title)}  +(.*)$", text, re.MULTILINE)[1].split()
 
 
 def test_the_papers_table_then_the_verdict_with_both_intervals():
     results, text = printed(fake_study({"masf": 1.5}, sites=AWKWARD))
+    arms, metric = results["summary"].values(), "balanced_accuracy"
     for site in AWKWARD:
-        scores = [100 * arm["by_site"][site]["balanced_accuracy"] for arm in results["summary"].values()]
-        assert re.search(rf"^{re.escape(site)} +{scores[0]:.1f} +{scores[1]:.1f}$", text, re.MULTILINE)
-    assert "masf is better than erm at these sites." in text
+        assert cells(text, site) == ["30", *(f"{100 * arm['by_site'][site][metric]:.1f}" for arm in arms)]
+    assert cells(text, "95% interval") == [
+        f"{100 * arm['low'][metric]:.1f}–{100 * arm['high'][metric]:.1f}" for arm in arms
+    ]
+    assert "\nmasf is better than erm at these sites." in text
     for name in ("these_sites", "new_site"):
         interval = results["comparisons"][0][name]
         assert f"{100 * interval['low']:+.1f} to {100 * interval['high']:+.1f}" in text
     assert "Synthetic data" in text
+    assert "provisional" not in text
 
 
-def test_twenty_arms_fit_eighty_columns_with_nothing_cut():
-    sites = tuple(f"hospital number {index}" for index in range(10))
+def test_forty_uneven_sites_take_a_line_each_and_one_note():
+    sites = tuple(f"University Hospital of the Province {index}" for index in range(40))
+    results, predictions, source = fake_study(sites=sites, seeds=1, patients=9)
+    is_kept = predictions["holdout"].isin(sites[:20]) | (predictions["label"] == "clear")
+    results, text = printed((results, predictions[is_kept], source[:0]))
+    assert len(text.splitlines()) < 70
+    assert (cells(text, sites[0])[0], cells(text, f"{sites[-1]} *")[0]) == ("9", "3")
+    for title, key in (("Mean", "mean"), ("Pooled", "pooled")):
+        scores = [f"{100 * arm[key]['balanced_accuracy']:.1f}" for arm in results["summary"].values()]
+        assert cells(text, title) == ["240", *scores]
+    assert text.count("Few patients") == text.count("One class only") == 1
+
+
+def test_twenty_arms_get_a_line_each():
     results, text = printed(
-        fake_study({f"method{index}": 0 for index in range(19)}, sites, seeds=1, patients=6)
+        fake_study({f"method{index}": 0 for index in range(19)}, ("a", "b"), seeds=1, patients=6)
     )
-    assert max(map(len, text.splitlines())) <= 80
-    assert "…" not in text
-    assert all(site in text for site in sites)
-    shown = " ".join(re.findall(r"^method7 +(\d.*)$", text, re.MULTILINE)).split()
-    by_site = results["summary"]["method7"]["by_site"]
-    assert shown[2:] == [f"{100 * by_site[site]['balanced_accuracy']:.1f}" for site in sites]
+    assert (
+        cells(text, "method7")[0] == f"{100 * results['summary']['method7']['mean']['balanced_accuracy']:.1f}"
+    )
     assert text.count(" vs erm") == 19
-    assert text.count("One seed") == text.count("has 2 slides") == 1
+    assert "One seed, so provisional: " in text
+    assert text.count("has 2 slides") == 1
+
+
+def test_the_headline_says_what_one_seed_or_fixed_predictions_can_show():
+    study = fake_study({"masf": 2.0}, seeds=1)
+    assert (
+        wording.headline(score_study(*study))
+        == "One seed, so provisional: masf is better than erm at these sites."
+    )
+    assert (
+        wording.headline(score_study(*from_elsewhere(study)))
+        == "As fixed models, masf is better than erm at these sites."
+    )
+
+
+def test_the_headline_counts_comparisons_with_twins():
+    results = score_study(*fake_study({"erm+hed": 2.0, "masf+hed": 2.0}))
+    assert wording.headline(results) == "3 comparisons at these sites: 2 better, 1 indistinguishable."
+
+
+def test_no_signal_is_said_only_where_there_is_none():
+    for task, guess in (("regression", "predicting the sources' mean"), ("survival", "chance")):
+        results, text = printed(fake_outcomes(task, signal=0))
+        assert wording.headline(results).startswith(
+            f"Found no signal: erm, masf are not shown to beat {guess}"
+        )
+        assert "Found no signal" in text
+        assert "no signal" not in printed(fake_outcomes(task, signal=1))[1]
+
+
+def test_an_error_is_shown_in_its_own_unit_beside_that_of_the_mean():
+    study = fake_outcomes("regression", signal=1)
+    _, text = printed(study)
+    rows = study[1][study[1]["algo"] == "erm"]
+    assert cells(text, "Pooled")[1] == f"{(rows['label'] - rows['predicted']).abs().mean():.3f}"
+    assert cells(text, "Error of the sources' mean")[0] == f"{(rows['label'] - 60).abs().mean():.3f}"
+    assert "lower is better" in text
+
+
+def test_subgroups_are_marked_exploratory_and_local_labels_have_intervals():
+    results, predictions, source = fake_study(by=["age:60"])
+    predictions["age"] = 50 + predictions["id"].str.split("-").str[-1].astype(int)
+    local = {"algo": "erm", "adapter": "refit", "patients": 10, "before": 0.8, "after": 0.875, "delta": 0.075}
+    _, text = printed((results, predictions, source), local_labels=[local | {"low": 0.01, "high": 0.14}])
+    assert (cells(text, "age < 60")[:2], cells(text, "age ≥ 60")[:2]) == (["erm", "40"], ["erm", "80"])
+    assert "(exploratory)" in text
+    assert re.search(r"erm +refit +10 +80.0 +87.5 +\+7.5 +\+1.0 to \+14.0", text)
 
 
 def test_no_difference_is_shown_as_zero_and_no_zero_has_a_sign():
-    shown = [points(value) for value in (0.0312, 0.0003, -0.00002, 0.0, -1e-17)]
+    scale = Scale("accuracy", "accuracy", 100, 1, True, None)
+    shown = [scale.difference(value) for value in (0.0312, 0.0003, -0.00002, 0.0, -1e-17)]
     assert shown == ["+3.1", "+0.03", "-0.002", "0.0", "0.0"]
 
 
@@ -54,3 +125,16 @@ def test_an_arm_whose_runs_all_failed_is_not_called_indistinguishable():
 
 def test_erm_alone_has_no_verdict():
     assert "Only ERM was run" in printed(fake_study({}))[1]
+
+
+def test_printing_needs_no_numerical_library():
+    script = """
+import json, sys
+from dgpath.console import make_console
+from dgpath.report.terminal import print_results
+print_results(make_console(), json.load(sys.stdin))
+assert not {"numpy", "pandas", "scipy", "matplotlib", "torch"} & sys.modules.keys()
+"""
+    results = json.dumps(score_study(*fake_study(seeds=1)))
+    done = subprocess.run([sys.executable, "-c", script], input=results, capture_output=True, text=True)
+    assert (done.returncode, "Pooled" in done.stdout) == (0, True), done.stderr

@@ -1,0 +1,184 @@
+"""ROC curves of the held-out rows: by class over all sites, and by site."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from dgpath.evaluation.metrics import roc_points
+from dgpath.evaluation.tables import score_table
+from dgpath.report import wording
+from dgpath.report.drawing import FAINT
+from dgpath.report.figures.arms import featured_arms, left_out_note, without_markers
+from dgpath.report.sheet import SMALL, Sheet, in_parts
+from dgpath.report.units import counted, whole
+from dgpath.targets import Classification
+
+_MOST_CORNERS = 500
+
+
+@dataclass(frozen=True)
+class _Curve:
+    false: np.ndarray
+    true: np.ndarray
+    auc: float
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True)
+class _Panel:
+    name: str
+    detail: str
+    samples: int
+    curves: dict[str, _Curve]
+
+
+def shown_classes(results: dict[str, Any], rows: pd.DataFrame) -> list[str]:
+    """The classes that get a panel. Of two, the second says all."""
+    present = set(rows["label"].unique())
+    classes = [name for name in results["cohort"]["classes"] if name in present]
+    return classes if len(classes) > 2 else classes[1:]
+
+
+def class_title(name: str, classes: list[str], rows: pd.DataFrame) -> tuple[str, str, int]:
+    """A panel's name and detail, and its number of samples."""
+    labels = rows.drop_duplicates(["holdout", "id"])["label"]
+    rival = "the rest" if len(classes) > 1 else labels[labels != name].iloc[0]
+    positives = int((labels == name).sum())
+    return f"{name} vs {rival}", f"n = {whole(positives)} vs {whole(len(labels) - positives)}", len(labels)
+
+
+def roc_by_class(results: dict[str, Any], rows: pd.DataFrame) -> Iterator[Sheet]:
+    classes, arms, panels = shown_classes(results, rows), featured_arms(results), []
+    for name in classes:
+        curves = {}
+        for arm in arms:
+            facts = results["summary"][arm]["per_class"].get(name, {})
+            if facts.get("auc") is not None:
+                own = rows.loc[rows["algo"] == arm, ["seed", "label", f"p_{name}"]]
+                lines = [
+                    roc_points(seed["label"] == name, seed[f"p_{name}"]) for seed in _with_rivals(own, name)
+                ]
+                curves[arm] = _Curve(*_mean_curve(lines), facts["auc"], facts["auc_low"], facts["auc_high"])
+        panels.append(_Panel(*class_title(name, classes, rows), curves))
+    yield from _sheets(results, panels, f"AUC (95% CI) of {wording.sample_size(results)}, pooled")
+
+
+def _with_rivals(rows: pd.DataFrame, name: str) -> list[pd.DataFrame]:
+    """The seeds that have both sides. One whose other runs failed may not."""
+    return [seed for _, seed in rows.groupby("seed") if (seed["label"] == name).nunique() == 2]
+
+
+def roc_by_site(results: dict[str, Any], rows: pd.DataFrame) -> Iterator[Sheet]:
+    """The mean curve of all pairs of classes, whose area is the pairwise AUC."""
+    sites, classes = results["scoring"]["sites"], results["cohort"]["classes"]
+    ranked = sorted(
+        (site for site in sites if sites[site]["rankable"]), key=lambda site: -sites[site]["samples"]
+    )
+    if len(sites) < 2 or not ranked:
+        return
+    curves: dict[str, dict[str, _Curve]] = {site: {} for site in ranked}
+    for arm in featured_arms(results):
+        own = rows[rows["algo"] == arm]
+        scores = score_table(own, Classification(classes), "auc").by_site
+        for site, at_site in own[own["holdout"].isin(ranked)].groupby("holdout"):
+            lines = [line for _, seed in at_site.groupby("seed") for line in _pairwise_curves(seed)]
+            area = (scores[site][key] for key in ("auc_ovo", "low", "high"))
+            curves[site][arm] = _Curve(*_mean_curve(lines), *area)
+    panels = [
+        _Panel(site, f"n = {whole(sites[site]['samples'])}", sites[site]["samples"], curves[site])
+        for site in ranked
+    ]
+    note = "AUC (95% CI) at each site" + ", averaged over its pairs of classes" * (len(classes) > 2)
+    lone = len(sites) - len(ranked)
+    yield from _sheets(
+        results, panels, note, f" Not drawn: {counted(lone, 'site')} with one class." * bool(lone)
+    )
+
+
+def _pairwise_curves(rows: pd.DataFrame) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    codes, names = pd.factorize(rows["label"])
+    pairs = list(permutations(range(len(names)), 2))
+    if len(names) == 2:
+        # One way round, as two classes are usually drawn; the other has the same area if scores sum to one.
+        last = max(range(2), key=lambda code: rows.columns.get_loc(f"p_{names[code]}"))
+        pairs = (
+            [(last, 1 - last)] if np.allclose(rows[[f"p_{name}" for name in names]].sum(axis=1), 1) else pairs
+        )
+    for positive, negative in pairs:
+        either = (codes == positive) | (codes == negative)
+        yield roc_points(codes[either] == positive, rows[f"p_{names[positive]}"].to_numpy()[either])
+
+
+def _mean_curve(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """Averaged vertically, on both sides of every corner, so that its area is the mean of theirs."""
+    corners = np.unique(np.concatenate([false for false, _ in curves]))
+    if len(corners) > _MOST_CORNERS:
+        corners = np.linspace(0, 1, _MOST_CORNERS)
+    sides = (corners[:, None] + [-1e-12, 1e-12]).ravel()
+    return corners.repeat(2), np.mean([np.interp(sides, *curve) for curve in curves], 0)
+
+
+def _sheets(results: dict[str, Any], panels: list[_Panel], note: str, absent: str = "") -> Iterator[Sheet]:
+    styles = without_markers(featured_arms(results))
+    for part in in_parts([panel for panel in panels if panel.curves]):
+        sheet = Sheet(_numbers(part))
+        sheet.legend(styles)
+        titles = [(panel.name, panel.detail) for panel in part]
+        for axes, panel in zip(
+            sheet.grid(titles, "False positive rate", "True positive rate"), part, strict=True
+        ):
+            unit_square(axes)
+            for arm, curve in panel.curves.items():
+                axes.plot(curve.false, curve.true, clip_on=False, zorder=3, **styles[arm])
+            corner_key(
+                axes, [(_area(curve), styles[arm]) for arm, curve in panel.curves.items()], "lower right"
+            )
+        sheet.note(f"{note}; {wording.over_seeds(results)}.{absent}{left_out_note(results)}")
+        yield sheet
+
+
+def _numbers(panels: Sequence[_Panel]) -> pd.DataFrame:
+    return pd.concat(
+        pd.DataFrame(
+            {"panel": panel.name, "algo": arm, "samples": panel.samples}
+            | {"auc": curve.auc, "low": curve.low, "high": curve.high}
+            | {"false_positive_rate": curve.false, "true_positive_rate": curve.true.round(8)}
+        )
+        .astype({"low": float, "high": float})
+        .drop_duplicates()
+        for panel in panels
+        for arm, curve in panel.curves.items()
+    )
+
+
+def _area(curve: _Curve) -> str:
+    return f"{curve.auc:.2f}" + ("" if curve.low is None else f" ({curve.low:.2f}–{curve.high:.2f})")
+
+
+def unit_square(axes: Axes) -> None:
+    ticks, labels = [0, 0.5, 1], ["0", "0.5", "1"]
+    axes.plot([0, 1], [0, 1], color=FAINT, linewidth=0.6)
+    axes.set(
+        xlim=(-0.02, 1), ylim=(0, 1.02), xticks=ticks, xticklabels=labels, yticks=ticks, yticklabels=labels
+    )
+
+
+def corner_key(axes: Axes, entries: list[tuple[str, dict[str, Any]]], corner: str) -> None:
+    axes.legend(
+        [Line2D([], [], **style) for _, style in entries],
+        [text for text, _ in entries],
+        loc=corner,
+        fontsize=SMALL,
+        handlelength=1.7,
+        handletextpad=0.4,
+        labelspacing=0.15,
+        borderpad=0.1,
+        borderaxespad=0.15,
+    )

@@ -1,0 +1,204 @@
+"""What each table says, as text. The terminal, the page, Markdown and LaTeX all set these."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from dgpath.report import wording
+from dgpath.report.units import MISSING, Scale, counted, plural, sentence_case, whole
+
+MEAN, INTERVAL, POOLED, WORST = "Mean", "95% interval", "Pooled", "Worst site"
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A table whose first ``text_columns`` hold words, and whose ``totals`` stand under a rule."""
+
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    totals: list[list[str]] = field(default_factory=list)
+    text_columns: int = 1
+    note: str = ""
+
+
+def count_title(results: dict[str, Any]) -> str:
+    return sentence_case(plural(results["cohort"]["labels"]))
+
+
+def site_label(results: dict[str, Any], site: str) -> str:
+    is_rankable = results["scoring"]["sites"].get(site, {}).get("rankable", True)
+    return site if is_rankable else f"{site} {wording.UNRANKED}"
+
+
+def site_scores(results: dict[str, Any]) -> Listing:
+    """The paper's table: a row for each held-out site and a column for each arm."""
+    scale, arms, sites = Scale.of(results), results["summary"].values(), results["scoring"]["sites"]
+    counts = {"samples": count_title(results)}
+    if any("events" in site for site in sites.values()):
+        counts["events"] = "Events"
+    rows = [
+        [
+            site_label(results, site),
+            *(whole(sites.get(site, {}).get(key, 0)) for key in counts),
+            *(scale.score(arm["by_site"].get(site, {}).get(scale.key)) for arm in arms),
+        ]
+        for site in results["holdouts"]
+    ]
+    overall = [whole(wording.scored_total(results, key)) for key in counts]
+    blank = [""] * len(counts)
+    totals = [
+        [MEAN, *overall, *(scale.score(arm["mean"][scale.key]) for arm in arms)],
+        [INTERVAL, *blank, *(_mean_interval(arm, scale) for arm in arms)],
+        [POOLED, *overall, *(scale.score(arm["pooled"][scale.key]) for arm in arms)],
+        [WORST, *blank, *(scale.score(arm["worst"][scale.key]) for arm in arms)],
+    ]
+    if "events" in counts:
+        del totals[2]  # Pairs lie within a site, so the pooled score is the mean.
+    for key in _companions(results):
+        other = Scale.of(results, key)
+        totals.append([other.title, *blank, *(other.score(arm["mean"][key]) for arm in arms)])
+    header = ["Held-out site", *counts.values(), *results["summary"]]
+    note = " ".join(filter(None, [wording.mean_rule(results), wording.unranked_note(results)]))
+    return Listing(wording.score_title(results), header, rows, totals, note=note)
+
+
+def _companions(results: dict[str, Any]) -> list[str]:
+    """The metrics without which the verdict's cannot be read."""
+    return [key for key in ("mae_of_mean", "correlation") if key in results["scoring"]["metrics"]]
+
+
+def _mean_interval(arm: dict[str, Any], scale: Scale) -> str:
+    return scale.between(arm["low"].get(scale.key), arm["high"].get(scale.key))
+
+
+def arm_scores(results: dict[str, Any]) -> Listing:
+    """The totals of `site_scores` alone, with a row for each arm."""
+    by_site, arms = site_scores(results), list(results["summary"])
+    columns = [row[-len(arms) :] for row in by_site.totals]
+    return Listing(
+        by_site.caption,
+        ["Arm", *(row[0] for row in by_site.totals)],
+        [list(row) for row in zip(arms, *columns, strict=True)],
+        note=f"{wording.sample_size(results)}. {wording.mean_rule(results)}",
+    )
+
+
+def verdicts(results: dict[str, Any]) -> Listing:
+    scale = Scale.of(results)
+    rows = [
+        [row["algo"], row["baseline"], wording.verdict_word(row), *difference_cells(row, scale)]
+        for row in results["comparisons"]
+    ]
+    header = ["Arm", "Baseline", "Verdict", "Difference", "These sites", "A new site"]
+    note = f"{wording.sample_size(results)}, {wording.over_seeds(results)}."
+    return Listing(wording.interval_caption(results), header, rows, text_columns=3, note=note)
+
+
+def difference_cells(comparison: dict[str, Any], scale: Scale) -> list[str]:
+    spans = (scale.span(comparison[name]) for name in ("these_sites", "new_site"))
+    return [scale.difference(comparison["delta"]), *spans]
+
+
+def subgroup_scores(results: dict[str, Any]) -> Listing:
+    """A row for each group and arm, with the arm's difference from its last (nearest) baseline."""
+    scale, rows = Scale.of(results), []
+    for subgroups in results["subgroups"]:
+        for group in subgroups["groups"]:
+            differences = {row["algo"]: row for row in group["comparisons"]}
+            for arm, own in group["scores"].items():
+                row = [group_label(subgroups, group), arm, whole(group["samples"]), scale.score(own["score"])]
+                row.append(scale.between(own["low"], own["high"]))
+                if versus := differences.get(arm):
+                    row += [scale.difference(versus["delta"]), scale.span(versus)]
+                elif results["comparisons"]:
+                    row += ["", ""]
+                rows.append(row)
+    header = ["Subgroup", "Arm", count_title(results), "Score", INTERVAL]
+    header += ["Diff.", "Its interval"] * bool(results["comparisons"])
+    notes = [wording.EXPLORATORY]
+    if len({row["baseline"] for row in results["comparisons"]}) > 1:
+        notes.append("Each difference is from the arm's own ERM twin.")
+    notes += [
+        f"No {subgroups['column']} is given for {counted(subgroups['missing'], results['cohort']['labels'])}."
+        for subgroups in results["subgroups"]
+        if subgroups["missing"]
+    ]
+    caption = f"{scale.title} by subgroup, pooled over sites (exploratory)"
+    return Listing(caption, header, rows, text_columns=2, note=" ".join(notes))
+
+
+def group_label(subgroups: dict[str, Any], group: dict[str, Any]) -> str:
+    joint = " " if group["name"].startswith(("<", "≥")) else ": "
+    return f"{subgroups['column']}{joint}{group['name']}"
+
+
+def local_labels(results: dict[str, Any]) -> Listing:
+    scale = Scale.of(results)
+    rows = [
+        [
+            *(row["algo"], row["adapter"], whole(row["patients"])),
+            *(scale.score(row["before"]), scale.score(row["after"])),
+            *(scale.difference(row["delta"]), scale.span(row)),
+        ]
+        for row in results.get("local_labels") or []
+    ]
+    return Listing(
+        f"{scale.title} before and after adapting with local labels",
+        ["Arm", "Adapter", "Labelled", "Before", "After", "Change", INTERVAL],
+        rows,
+        text_columns=2,
+        note="Labelled: patients at each held-out site. Before and after are scored on the same patients, "
+        "none of whom was labelled, so the interval is paired.",
+    )
+
+
+def cohort_by_site(results: dict[str, Any]) -> Listing:
+    """Each site's samples by class (or stratum) and its patients, the largest site first."""
+    header, *rows, total = cohort_counts(results)
+    shown = [[row[0], *(whole(count) if count else MISSING for count in row[1:])] for row in (*rows, total)]
+    sources_only = [row for row in shown[:-1] if row[0] not in results["holdouts"]]
+    for row in sources_only:
+        row[0] += " †"
+    note = "† Not held out, so not scored." if sources_only else ""
+    return Listing(f"{count_title(results)} by site", header, shown[:-1], shown[-1:], note=note)
+
+
+def cohort_counts(results: dict[str, Any]) -> list[list[Any]]:
+    """A header, a row for each site and one for all."""
+    cohort = results["cohort"]
+    rows = []
+    for site in cohort["sites"]:
+        counts = [cohort["counts"][site].get(name, 0) for name in cohort["classes"]]
+        rows.append([site, *counts, sum(cohort["counts"][site].values())])
+    rows.sort(key=lambda row: -row[-1])
+    header = ["Site", *cohort["classes"], "All"]
+    if any(cohort.get("patients", {}).values()) and cohort["labels"] != "patient":
+        header.append("Patients")
+        rows = [[*row, cohort["patients"].get(row[0]) or 0] for row in rows]
+    return [header, *rows, ["All sites", *map(sum, list(zip(*rows, strict=True))[1:])]]
+
+
+def arm_recipes(results: dict[str, Any]) -> Listing | None:
+    """What sets the arms apart, where that is more than the algorithm."""
+    columns = {
+        key: [_spec_name(arm.get(key)) for arm in results["arms"]]
+        for key in ("algorithm", "backbone", "tune", "aggregator", "transforms")
+    }
+    varied = {key: cells for key, cells in columns.items() if len(set(cells)) > 1}
+    if varied.keys() <= {"algorithm"}:
+        return None
+    rows = [list(row) for row in zip(results["summary"], *varied.values(), strict=True)]
+    return Listing("How the arms differ", ["Arm", *map(sentence_case, varied)], rows, [], 1 + len(varied))
+
+
+def backbones(results: dict[str, Any]) -> str:
+    """Arms of format 1 have the study's."""
+    config = results["config"]
+    names = wording.listed(_spec_name(arm.get("backbone") or config["backbone"]) for arm in results["arms"])
+    return f"{names}, frozen" if config.get("frozen") and config.get("weights") else names
+
+
+def _spec_name(spec: Any) -> str:
+    if isinstance(spec, list):
+        return ", ".join(map(_spec_name, spec)) or MISSING
+    return spec["name"] if isinstance(spec, dict) else spec or MISSING
