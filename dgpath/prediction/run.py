@@ -88,29 +88,34 @@ def predict(
 
 def _predict(request: Request, inputs: Inputs, level: str, stage: Path) -> tuple[pd.DataFrame, list[str]]:
     """The table of predictions, and any warning of unfamiliar rows. Each file's maps are drawn on the way."""
-    model, items, tables, distances = request.model, inputs.items, [], []
-    items[["heatmap", "geojson", "unfamiliar"]] = "", "", np.nan
+    model, items, scorer = request.model, inputs.items, Scorer(request.model, inputs, level)
+    items[["heatmap", "geojson"]] = ""
     # The sources' distances were measured for the model's own kind of row, and say nothing of another.
     sources = SourceSummary.find(model) if level == model.card.labels else None
-    for group in Scorer(model, inputs, level).groups(request.console):
-        columns = model.target.prediction_columns(group.scored.values)
-        corners = group.rows.columns.intersection(["x", "y"])
-        tables.append(group.rows.drop(columns=corners).assign(**columns, **group.rows[corners]))
+    names, values, distances, unfamiliar = [], [], [], np.full(len(items), np.nan)
+    for group in scorer.groups(request.console):
+        names.append(group.names)
+        values.append(group.scored.values)
         if sources:
             distances.append(sources.distances(group.scored.descriptors))
-            shares = pd.Series(distances[-1] > 1).groupby(group.rows.index).mean().to_numpy()
-            items.loc[group.files, "unfamiliar"] = np.broadcast_to(shares, len(group.files))
-        for index, patches in group.maps.items():
-            slide = items.loc[index, "id"]
+            is_far = distances[-1] > 1
+            unfamiliar[group.files] = is_far if len(is_far) == len(group.files) else is_far.mean()
+        for file, patches in group.maps.items():
+            slide = items.loc[file, "id"]
             title = slide if level == "patch" else f"{slide}: {_call(group, model.target)}"
             for column, text in _draw(patches, slide, title, request.footnote, stage).items():
-                items.loc[index, column] = text
-        if inputs.kind == "features":
-            items.loc[group.files.difference(group.maps), "warnings"] = (
-                "No heat map: the file has no coordinates."
-            )
-    table = pd.concat(tables, ignore_index=True)
-    return table, unfamiliar_units(sources, table["id"], np.concatenate(distances), level) if sources else []
+                items.loc[file, column] = text
+    items["unfamiliar"] = unfamiliar
+    if inputs.kind == "features":
+        is_bare = (items["status"] == "ok") & (items["heatmap"] == "")
+        items.loc[is_bare, "warnings"] = "No heat map: the file has no coordinates."
+    rows = scorer.rows(names).reset_index(drop=True)
+    corners = rows[rows.columns.intersection(["x", "y"])]
+    table = rows.drop(columns=corners.columns).assign(
+        **model.target.prediction_columns(np.concatenate(values))
+    )
+    warnings = unfamiliar_units(sources, table["id"], np.concatenate(distances), level) if sources else []
+    return table.join(corners), warnings
 
 
 def _call(group: Group, target: Target) -> str:

@@ -72,8 +72,9 @@ def adapt(
     _refuse_to_overwrite(out, origin)
     inputs = labelled_inputs(find_inputs(request, data, out, needs_truth=True), target, model.card.labels)
     inputs = prepare_inputs(request, inputs)
-    groups = list(Scorer(model, inputs, model.card.labels).groups(console))
-    rows = pd.concat([group.rows for group in groups], ignore_index=True)
+    scorer = Scorer(model, inputs, model.card.labels)
+    groups = list(scorer.groups(console))
+    rows = scorer.rows([group.names for group in groups]).reset_index(drop=True)
     descriptors = np.concatenate([group.scored.descriptors for group in groups])
     site = NewSite.of(
         rows, descriptors, np.concatenate([group.scored.logits for group in groups]), sources, target

@@ -125,24 +125,30 @@ def _refuse_to_overwrite(out: Path) -> None:
 
 def _measure(request: Request, inputs: Inputs, sources: SourceSummary) -> tuple[pd.DataFrame, np.ndarray]:
     """Each unit's row with its distance and its place in the picture, and its coordinates."""
-    model, tables, coordinates = request.model, [], []
-    spreads = np.sqrt(sources.space.variances.clip(1e-12))
-    for group in Scorer(model, inputs, model.card.labels).groups(request.console):
-        descriptors = group.scored.descriptors
-        distances = sources.distances(descriptors).astype(float)
-        along = sources.space.along_axes(descriptors) / spreads
-        call = next(iter(model.target.prediction_columns(group.scored.values).values()))
-        tables.append(
-            group.rows.assign(
-                distance=distances.round(4),
-                unfamiliar=(distances > 1).astype(int),
-                call=call,
-                first_axis=along[:, 0],
-                second_axis=along[:, 1] if along.shape[1] > 1 else 0.0,
+    model, space, names, pieces = request.model, sources.space, [], []
+    scorer = Scorer(model, inputs, model.card.labels)
+    for group in scorer.groups(request.console):
+        values, _, descriptors = group.scored
+        names.append(group.names)
+        # Descriptors are not kept: a site may have millions of patches, each thousands wide.
+        pieces.append(
+            (
+                values,
+                sources.distances(descriptors),
+                space.along_axes(descriptors)[:, :2].copy(),
+                space.coordinates(descriptors).astype(np.float32),
             )
         )
-        coordinates.append(sources.space.coordinates(descriptors).astype(np.float32))
-    return pd.concat(tables), np.concatenate(coordinates)
+    values, distances, along, coordinates = map(np.concatenate, zip(*pieces, strict=True))
+    along = along / np.sqrt(space.variances[:2].clip(1e-12))
+    units = scorer.rows(names).assign(
+        distance=distances.round(4),
+        unfamiliar=(distances > 1).astype(int),
+        call=next(iter(model.target.prediction_columns(values).values())),
+        first_axis=along[:, 0],
+        second_axis=along[:, 1] if along.shape[1] > 1 else 0.0,
+    )
+    return units, coordinates
 
 
 def _manifest(inputs: Inputs, is_ok: pd.Series, chosen: np.ndarray, target: Target) -> pd.DataFrame:
