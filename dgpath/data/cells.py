@@ -11,7 +11,7 @@ from dgpath.errors import InputError
 
 # As GDC, TCGA's older tables, cBioPortal, spreadsheets, R, SQL and pandas write a gap.
 _GAPS = re.compile(
-    r"'?-{2,}|[\u2013\u2014]|n/a|n\.a|<na>|nan|nat|null|\\n|no data"
+    r"'?-{2,}|[\u2013\u2014]|n/a|n\.a|<na>|nan|null|\\n|no data"
     r"|#(n/a|nv|null!|value!|ref!|div/0!|name\?|num!)"
     r"|[\[(<]?not[ _-]?(available|applicable|reported|evaluated|evaluable|assessed|known|recorded|collected"
     r"|provided|performed|done|tested|submitted|stated|allowed to collect)[\])>]?"
@@ -23,6 +23,10 @@ _GAPS_OR_NAMES = frozenset({"na", "unknown", "unk", "missing", "?", "."})
 _GAPS_OR_CLASSES = frozenset({"none", "-"})
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+# The minus sign, no-break spaces, and the full-width forms of East Asian keyboards.
+_PLAIN_SIGNS = {0x2212: "-", 0xA0: " ", 0x202F: " "} | {
+    code + 0xFEE0: chr(code) for code in range(0x2B, 0x3A)
+}
 _GROUPED = {
     decimal: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{group} '\u2019]\d{{3}})+([{decimal}]\d*)?")
     for decimal, group in (".,", ",.")
@@ -84,7 +88,7 @@ def read_numbers(texts: pd.Series, what: str, advice: str = "") -> pd.Series:
 
 
 def _number(text: str, decimal: str) -> float:
-    text = text.replace("\u2212", "-").replace("\xa0", " ").replace("\u202f", " ")
+    text = text.translate(_PLAIN_SIGNS)
     if _GROUPED[decimal].fullmatch(text):
         text = re.sub(rf"[^\d+\-{decimal}]", "", text)
     elif decimal == "," and "." in text:

@@ -17,7 +17,7 @@ from dgpath.data.tables import MAX_CELLS
 from dgpath.data.wording import column_key, counted, some
 from dgpath.errors import InputError
 
-CLINICAL_ROW = "clinical row"
+CLINICAL_ROW = "_clinical row"
 _JOINED_ROLES = ("label", "site", "time", "event")
 _ID_TITLE = re.compile(r"ids?$|uuid|barcode|patient|case|subject|participant|sample|identifier")
 _PATIENT_TITLES = frozenset(map(column_key, USUAL_NAMES["patient"].split()))

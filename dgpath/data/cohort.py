@@ -95,7 +95,8 @@ class Cohort:
     @property
     def column_names(self) -> list[str]:
         """What `column` finds."""
-        own = [self.titles.get(role, role) for role in self.items if role not in ("id", "missing")]
+        roles = [role for role in self.items if role not in ("id", "missing") and str(role)[0] != "_"]
+        own = [self.titles.get(role, role) for role in roles]
         return list(dict.fromkeys(map(str, [*own, *self.covariates])))
 
     @property
@@ -118,11 +119,14 @@ class Cohort:
 
 def _follow(covariates: pd.DataFrame, old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     """The ``covariates`` of the rows ``old``, for the rows ``new``, which may have been renumbered."""
-    for key in ("path", "id") if len(old) == len(covariates) else ():
+    for key in ("path", "id") if old.index.equals(covariates.index) else ():
         if key in old and key in new:
             if old is new or old[key].equals(new[key]):
                 return covariates
             known = pd.Index(old[key])
-            if known.is_unique and ((places := known.get_indexer(new[key])) >= 0).any():
+            # Paths may have been rewritten, which leaves the ids. Rows with new ids were added.
+            if known.is_unique and (all if key == "path" else any)(
+                (places := known.get_indexer(new[key])) >= 0
+            ):
                 return covariates.reset_index(drop=True).reindex(places, fill_value="").set_axis(new.index)
     return covariates.reindex(new.index, fill_value="")

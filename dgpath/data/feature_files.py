@@ -112,8 +112,8 @@ class FeatureFiles:
                 return None
             xy = xy.reshape(rows, 2)
             stated = array.attributes(("unit", "tile_size_um", "tile_size", "patch_size_level0"))
-            in_microns = array.name == "feats" and path.lower().endswith(_HDF5_SUFFIXES)
-            in_microns = in_microns and stated.get("unit", "um") in ("um", b"um")
+            is_stamps = array.name == "feats" and path.lower().endswith(_HDF5_SUFFIXES)
+            in_microns = stated.get("unit", "um" if is_stamps else "px") in ("um", b"um")
             side = stated.get("tile_size_um", stated.get("tile_size")) if in_microns else None
             side = side or stated.get("patch_size_level0") or _grid_step(xy)
             return FeatureCoords(xy, float(side), "um" if in_microns else "px") if side else None

@@ -15,6 +15,7 @@ from dgpath.data.folders import read_folder, unlabelled_rows
 from dgpath.data.manifest import read_manifest
 from dgpath.data.outcomes import check_classes, read_outcomes
 from dgpath.data.refining import refine_cohort
+from dgpath.data.roles import named_roles
 from dgpath.data.selection import LISTED_SITE, keep_listed_sites, select
 from dgpath.data.table_options import TableOptions
 from dgpath.data.wording import counted, some
@@ -144,6 +145,10 @@ def _from_listing(data: Path, options: TableOptions, labelled: bool) -> Cohort:
         rows = unlabelled_rows([data.name], [str(data.parent.resolve() / data.name)])
     if labelled and options.task == "survival":
         raise InputError(f"The folders of {data} give no times or events. For survival, give a manifest.")
+    if labelled and (options.clinical or named_roles(options, options.task or "classification")):
+        warnings.append(
+            f"{data} has no manifest.csv, so --clinical and the flags for columns have no effect."
+        )
     cohort = select(Cohort("", "slides", keep_listed_sites(rows, options), warnings), options)
     return read_outcomes(cohort, options.task or cohort.task, labelled)
 

@@ -1,13 +1,15 @@
 """The table options, applied to a cohort that a dataset plugin or a program has made."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 
+from dgpath.data import clinical
 from dgpath.data.cleaning import map_distinct
 from dgpath.data.cohort import Cohort
 from dgpath.data.outcomes import check_classes, empty_gaps, read_outcomes
-from dgpath.data.roles import first_filled, named_roles, titles_named
+from dgpath.data.roles import Table, first_filled, named_roles, read_roles, titles_named, usual_title
 from dgpath.data.selection import select
 from dgpath.data.table_options import TableOptions
 from dgpath.data.tables import as_text
@@ -17,7 +19,7 @@ from dgpath.targets import TARGETS
 
 
 def refine_cohort(cohort: Cohort, options: TableOptions, *, labelled: bool = True) -> Cohort:
-    """A copy of ``cohort`` under the options ``task``, ``where``, ``merge`` and those that name columns.
+    """A copy of ``cohort`` under ``task``, ``where``, ``merge``, ``clinical`` and the columns' names.
 
     With none of them it has the same rows. Apply the options once: a merged value is gone the second time.
     """
@@ -28,17 +30,25 @@ def refine_cohort(cohort: Cohort, options: TableOptions, *, labelled: bool = Tru
     )
     cohort = replace(cohort, covariates=covariates, warnings=list(cohort.warnings))
     named = {role: name for role, name in named_roles(options, task).items() if role != "path"}
-    if task == cohort.task and not (named or options.where or options.merge):
+    if task == cohort.task and not (named or options.where or options.merge or options.clinical):
         return cohort
 
     numbers = pd.RangeIndex(1, len(covariates) + 1)
     cohort = replace(cohort, items=cohort.items.set_axis(numbers), covariates=covariates.set_axis(numbers))
+    if options.clinical:
+        cohort = _join(cohort, options.clinical.expanduser(), named, task)
     if task != cohort.task:
-        named = {role: role for role in TARGETS[task].columns} | named
+        usual = {role: usual_title(role, cohort.covariates) for role in TARGETS[task].columns}
+        usual["label"] = None if cohort.items["label"].any() else usual.get("label")
+        named = {role: usual[role] or role for role in TARGETS[task].columns} | named
     cohort = _take_columns(cohort, named, task)
     truth = {role: map_distinct(cohort.items[role], as_text) for role in TARGETS[task].columns}
     cohort = select(replace(cohort, items=cohort.items.assign(**truth)), options)
-    if named.keys() & truth.keys():
+    if options.clinical:
+        cohort = clinical.collapse(cohort, options.clinical, options.missing_values)
+        cohort = clinical.leave_out_absent(cohort, options.clinical, list(truth) if labelled else [])
+        cohort.items = cohort.items.drop(columns=clinical.CLINICAL_ROW)
+    if named.keys() & truth.keys() or options.clinical:
         cohort = empty_gaps(cohort, task, options.missing_values)
     cohort = read_outcomes(cohort, task, labelled)
     if labelled and len(gaps := cohort.items.index[cohort.items["site"] == ""]):
@@ -48,6 +58,16 @@ def refine_cohort(cohort: Cohort, options: TableOptions, *, labelled: bool = Tru
     return replace(
         cohort, items=cohort.items.reset_index(drop=True), covariates=cohort.covariates.reset_index(drop=True)
     )
+
+
+def _join(cohort: Cohort, path: Path, named: dict[str, str], task: str) -> Cohort:
+    """``cohort`` with each column of the clinical table as a covariate, which a flag can then give a role."""
+    table = read_roles(path, named, task, only="patient")
+    own = Table(cohort.name, cohort.items, cohort.covariates, dict(cohort.titles), cohort.column_names)
+    joined = clinical.join(own, table, cohort.warnings)
+    if "patient" in table.rows and named.get("patient"):
+        del named["patient"]  # It names the clinical table's column.
+    return replace(cohort, items=joined.rows, covariates=joined.others)
 
 
 def _take_columns(cohort: Cohort, named: dict[str, str], task: str) -> Cohort:

@@ -50,8 +50,8 @@ def named_roles(options: TableOptions, task: str) -> dict[str, str]:
     return named
 
 
-def read_roles(data: Path | pd.DataFrame, named: dict[str, str], task: str) -> Table:
-    """The table, with the roles that ``task`` needs taken from the ``named`` columns or the usual ones."""
+def read_roles(data: Path | pd.DataFrame, named: dict[str, str], task: str, only: str = "") -> Table:
+    """The table, with the roles that ``task`` needs, or ``only`` one, from the ``named`` or usual columns."""
     source = str(data) if isinstance(data, Path) else "the table"
     taken = set(map(column_key, named.values()))
     usual = {
@@ -75,7 +75,7 @@ def read_roles(data: Path | pd.DataFrame, named: dict[str, str], task: str) -> T
         return name if name in table else by_key.get(column_key(name))
 
     found = {}
-    for role, each in usual.items():
+    for role, each in ({only: usual[only]} if only else usual).items():
         if role in named:
             found[role] = titles_named(role, named[role], find)
             continue

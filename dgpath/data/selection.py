@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from dgpath.data.cells import is_gap
 from dgpath.data.cleaning import map_distinct, spelling_key
 from dgpath.data.cohort import Cohort
 from dgpath.data.table_options import TableOptions
@@ -13,7 +14,7 @@ from dgpath.data.tables import as_text
 from dgpath.data.wording import UNPRINTABLE, did_you_mean, no_column, quoted, some
 from dgpath.errors import InputError
 
-LISTED_SITE = "listed site"
+LISTED_SITE = "_listed site"
 
 
 def keep_listed_sites(rows: pd.DataFrame, options: TableOptions) -> pd.DataFrame:
@@ -34,6 +35,7 @@ def select(cohort: Cohort, options: TableOptions) -> Cohort:
     for rule in options.where:
         name, listed = _split_at_column(cohort, rule, "=", "--where", "COLUMN=A,B, as in sex=female")
         versions = [_texts(each, name) for each in (cohort, merged)]
+        versions.append(map_distinct(versions[0], lambda text: "" if is_gap(text) else text))
         keys = _values(listed, pd.concat(versions), f"--where {rule}")
         kept &= np.any([map_distinct(texts, spelling_key).isin(keys) for texts in versions], axis=0)
     if not kept.any():
@@ -102,8 +104,7 @@ def _split_at_column(cohort: Cohort, rule: str, mark: str, flag: str, usage: str
     for name, rest in readings:
         if cohort.find_column(name):
             return name.strip(), rest
-    names = [name for name in cohort.column_names if name != LISTED_SITE]
-    raise no_column(readings[0][0].strip(), names, f"{flag} {rule}: ")
+    raise no_column(readings[0][0].strip(), cohort.column_names, f"{flag} {rule}: ")
 
 
 def _first_reading(readings: list[tuple[str, str]], texts: pd.Series, rule: str) -> tuple[str, set[str]]:

@@ -161,7 +161,7 @@ def _find_header(path: Path, readings: dict[str, list[list[str]]], wanted: dict[
 
     def merit(cells: list[str]) -> tuple[int, int]:
         filled = [cell for cell in cells if cell.strip()]
-        known = len({column_key(cell) for cell in filled} & wanted.keys())
+        known = len(set(map(column_key, set(filled))) & wanted.keys()) if wanted else 0
         return known, min(len(filled), 2) if known else len(filled)
 
     merits = {(name, at): merit(cells) for name, top in readings.items() for at, cells in enumerate(top)}

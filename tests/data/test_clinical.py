@@ -90,7 +90,7 @@ def test_the_patient_column_may_be_named_for_either_table(table):
 
 def test_placeholders_are_no_label_unless_the_user_says_so(table):
     gaps = ["[Not Available]", "[Discrepancy]", "Not Reported", "'--", "NA", "#N/A", "Unknown", "NaN"]
-    labels = ["none", "-", "+", "not otherwise specified", *gaps]
+    labels = ["none", "-", "+", "NAT", *gaps]
     path = table("path,label,site", *(f"{n}.svs,{label},NA" for n, label in enumerate(labels)))
     cohort = load_cohort(path)
     assert (cohort.items["label"].tolist(), cohort.sites) == (labels[:4], ["NA"])
@@ -178,3 +178,16 @@ def test_no_warning_of_openpyxl_reaches_the_user(tmp_path):
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert read_table(tmp_path / "t.xlsx")["path"].tolist() == ["a.svs"]
     assert not caught
+
+
+def test_a_ready_cohort_takes_outcomes_from_a_clinical_table(table):
+    rows = [f"{row},own" for row in (*MANIFEST[1:], "c.svs,B,TCGA-CC-0003")]
+    cohort = load_cohort(table("path,site,patient,label", *rows))
+    clinical = table(CBIOPORTAL + "f7-3\tTCGA-AA-0001\tx\t1\t1:DECEASED", name="clinical.txt")
+    joined = load_cohort(cohort, clinical=clinical)
+    assert joined.items.equals(cohort.items)
+    assert joined.column("os_months").tolist() == ["1", "2.5", ""]
+    assert load_cohort(cohort, clinical=clinical, label_column="subtype").classes == ["x", "y"]
+    survival = load_cohort(cohort, clinical=clinical, task="survival")
+    assert survival.items[["time", "event"]].to_numpy().tolist() == [[1, 1], [2.5, 0]]
+    assert "1 row whose patient is not in clinical.txt" in survival.warnings[0]
