@@ -27,7 +27,7 @@ def score_interval(runs: Runs, metric: Metric) -> tuple[float | None, float | No
     """An arm's own mean over ``runs``, and the low and high end of its interval for these sites."""
     found = estimate(runs)
     if found is None or not can_resample(found):
-        return found and found.value, None, None
+        return found.value if found else None, None, None
     score, (variance, freedom) = found.value, _variance(found)
     quantile = _quantile(freedom, ALPHA)
     if not is_bounded(metric):

@@ -166,21 +166,3 @@ def _notes(summary: Mapping[str, Any], sites: Mapping[str, Any], title: str, met
         f"No {title} at {some(unscored, 5)}, where there is no pair of samples to rank (one class, or no "
         "event before another patient's last visit). The mean and the verdicts leave these sites out."
     ]
-
-
-class ScoredRows:
-    """A table of predicted classes as arrays, with the rows that count towards each run's score."""
-
-    def __init__(self, table: pd.DataFrame, classes: Sequence[str], min_class_count: int = 1) -> None:
-        predictions = Predictions(table, TARGETS["classification"].for_scoring(classes), min_class_count)
-        self.table, self.classes = table, classes
-        self.rows = {
-            (arm, seed, site): rows
-            for arm, sites in predictions.arms.items()
-            for site, seeds in sites.items()
-            for seed, rows in seeds.items()
-        }
-        if self.rows:
-            self.label, self.predicted, self.probabilities = (
-                predictions.arrays[name] for name in ("label", "predicted", "probabilities")
-            )

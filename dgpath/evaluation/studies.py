@@ -76,7 +76,8 @@ def _check_rows(
             if found["samples"] != stored["samples"]:
                 raise _damaged(path, f"it has {found['samples']} of the {stored['samples']} rows of {name}")
             scores = [[each[metric] for metric in predictions.target.metrics] for each in (found, stored)]
-            if not np.allclose(*np.array(scores, float), atol=1e-3, equal_nan=True):
+            now, then = np.array(scores, float)
+            if not np.allclose(now, then, atol=1e-3, equal_nan=True):
                 raise _damaged(path, f"the rows of {name} no longer give their scores")
     except InputError:
         raise

@@ -95,7 +95,7 @@ def paired_difference(
         raise InputError(f"Only one of the two tables has rows of {site}, seed {seed}. Score the same rows.")
     predictions.check_paired("after", "before")
     runs = [predictions.jackknives(rows_of.pooled(side) if pooled else side, key) for side in sides]
-    found = difference_interval(differences(*runs), target.metrics[key])
+    found = difference_interval(differences(runs[0], runs[1]), target.metrics[key])
     score_after, score_before = (score_interval(side, target.metrics[key])[0] for side in runs)
     patients = len(set(predictions.patient.tolist())) if first else 0
     return Difference(

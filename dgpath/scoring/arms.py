@@ -27,7 +27,8 @@ def find_arms(inputs: Sequence[Input], baseline: str | None) -> Arms:
     """Give every row its ``algo`` and ``seed``. Tables that name one arm in an ``algo`` column share it."""
     own_names = [_own_names(each) for each in inputs]
     claims = Counter(name for names in own_names for name in names)
-    named, renamed, fixed, twins = [], [], {}, {}
+    named, renamed, twins = [], [], {}
+    fixed: dict[str, bool] = {}
     for each, names in zip(inputs, own_names, strict=True):
         may_share = "algo" in each.rows and not each.study
         folder = each.name if each.study else Path(each.source).resolve().parent.name

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dgpath.data.roles import USUAL_NAMES, usual_title
 from dgpath.data.wording import column_key, no_column, some
@@ -35,7 +35,9 @@ def find_layout(titles: Sequence[str], named: Mapping[str, str], source: str) ->
     outcome = named.get("label")
     layout = _clam(titles) or _slideflow(titles, outcome, source) or _stamp(titles, outcome, source)
     layout = layout or _own(titles, by_key, outcome, source)
-    columns = {role: by_key[role] for role in ("id", "algo", "seed", "fold") if role in by_key}
+    columns: dict[str, str] = {
+        role: by_key[role] for role in ("id", "algo", "seed", "fold") if role in by_key
+    }
     for role in ("site", "patient", "slide"):
         title = by_key.get(column_key(named[role])) if role in named else usual_title(role, titles)
         if title and title not in layout.probabilities.values() and title != layout.columns.get("label"):
@@ -47,7 +49,7 @@ def find_layout(titles: Sequence[str], named: Mapping[str, str], source: str) ->
         if not (title := usual_title("path", titles) or columns.get("slide") or columns.get("patient")):
             raise InputError(f"{source} has no id column. Its columns: {some(titles, 30)}. Call one 'id'.")
         columns["id"] = title
-    return Layout(**vars(layout) | {"columns": columns})
+    return replace(layout, columns=columns)
 
 
 def _own(titles: Sequence[str], by_key: Mapping[str, str], label: str | None, source: str) -> Layout:
@@ -143,6 +145,6 @@ def _stamp_classes(target: str, titles: Sequence[str]) -> dict[str, str]:
 def _one_outcome(names: Sequence[str], chosen: str | None, source: str) -> str:
     if len(names) == 1:
         return names[0]
-    if chosen not in names:
+    if chosen is None or chosen not in names:
         raise InputError(f"{source} predicts {some(names, 10)}. Choose one with --label-column.")
     return chosen

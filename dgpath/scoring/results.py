@@ -20,7 +20,7 @@ from dgpath.scoring.matching import common_classes, joined_rows, match_arms, wit
 from dgpath.targets import TARGETS, Target
 
 _KEYS = ["algo", "seed", "fold", "holdout", "id", "patient", "slide"]
-_STUDY_SETTINGS = {"metric": None, "by": [], "min_class_count": 1, "fbeta": 1.0}
+_STUDY_SETTINGS: dict[str, Any] = {"metric": None, "by": [], "min_class_count": 1, "fbeta": 1.0}
 
 
 def score_inputs(

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -17,7 +17,7 @@ from dgpath.scoring.lookup import complete, lookup_of, read_lookup, require_site
 from dgpath.scoring.results import score_inputs
 from dgpath.targets import TARGETS
 
-Table = str | Path | pd.DataFrame
+Table: TypeAlias = str | Path | pd.DataFrame
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def score(
     Wrong input raises `InputError`.
     """
     by = [by] if isinstance(by, str) else list(by)
-    flags = {
+    flags: dict[str, Any] = {
         "out": out,
         "baseline": baseline,
         "metric": metric,

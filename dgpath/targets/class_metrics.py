@@ -45,7 +45,7 @@ def classification_metrics(
         one_way = one_way_aucs(label, probabilities)
         auc = np.where(present, np.nansum(one_way * support, axis=1) / (len(label) - support), np.nan)
     has_rivals = present.sum() > 1
-    confidence, bins = confidence_bins(predicted, probabilities)
+    confidence, bins = _confidence_bins(predicted, probabilities)
     scores = {
         "accuracy": micro["recall"],
         "balanced_accuracy": rates["recall"][present].mean(),
@@ -70,7 +70,7 @@ def classification_metrics(
     }
 
 
-def confidence_bins(predicted: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _confidence_bins(predicted: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The predicted class's probability, and which of the bins of equal width it falls in."""
     confidence = probabilities[np.arange(len(predicted)), predicted]
     return confidence, np.digitize(confidence, np.linspace(0, 1, _CALIBRATION_BINS + 1)[1:-1], right=True)
