@@ -57,7 +57,7 @@ def read_text_table(path):
 def study(data, algo, out, *, settings=None, **flags):
     """A short study in this process, which must not fail. It holds out north unless told otherwise."""
     result = attempt(data, algo, out, settings=settings, **flags)
-    assert not result.failures
+    assert not result.failures, result.failures
     return result
 
 

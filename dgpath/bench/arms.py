@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from dgpath.bench.options import POOLED, Selection, listed
 from dgpath.bench.request import Request, as_tree
+from dgpath.data.cohort import Cohort
 from dgpath.errors import InputError, unknown_name
 from dgpath.plugin.base import Configurable, fields_of
 from dgpath.plugin.options import Choice, LogUniform, Uniform
@@ -86,8 +87,14 @@ class Data(NamedTuple):
     """What the defaults of a recipe depend on. ``is_split`` says that the table chose who validates."""
 
     has_pixels: bool
-    labels: str
+    has_slide_labels: bool
     is_split: bool = False
+
+    @classmethod
+    def of(cls, cohort: Cohort, labels: str | None, is_split: bool = False) -> "Data":
+        # Not by whether patches' labels mix within a slide: a held-out site's would then change the recipe.
+        has_slide_labels = labels != "patch" and (cohort.kind != "patches" or labels is not None)
+        return cls(cohort.kind != "features", has_slide_labels, is_split)
 
 
 class _Parts(NamedTuple):
@@ -182,7 +189,8 @@ def _with_transforms(recipe: Recipe, other: Recipe) -> Recipe:
 
 
 def _erm_under(arm: Arm, plain: Arm, recipe: Recipe, taken: Mapping[str, Arm]) -> Arm:
-    transforms = "".join(f"+{spec['name']}" for spec in arm.recipe.transforms)
+    added = [spec for spec in arm.recipe.augment if spec not in plain.recipe.augment] + arm.recipe.transforms
+    transforms = "".join(f"+{spec['name']}" for spec in added)
     name = BASELINE + transforms + plain.name.removeprefix(BASELINE)
     ranges = plain.ranges | {path: span for path, span in arm.ranges.items() if path[0] == "transforms"}
     return Arm(f"{name} (as {arm.name})" if name in taken else name, recipe, ranges, (plain.name,))
@@ -190,7 +198,7 @@ def _erm_under(arm: Arm, plain: Arm, recipe: Recipe, taken: Mapping[str, Arm]) -
 
 def _resolve(request: Request, data: Data, name: str, formula: str, own: Tree, parts: _Parts) -> Arm:
     on_pixels = parts.tune not in (None, FROZEN)
-    usual = "mean" if on_pixels or data.labels == "patch" else "pooled"
+    usual = "mean" if on_pixels or not data.has_slide_labels else "pooled"
     pooling = registry().get("aggregator", (parts.aggregator or usual).removeprefix("aggregator:"))
     is_pooled = issubclass(pooling, FeaturePooling)
     request = request.with_defaults(POOLED) if is_pooled else request
@@ -198,7 +206,8 @@ def _resolve(request: Request, data: Data, name: str, formula: str, own: Tree, p
     cls = registry().get("algorithm", algorithm_name)
     if cls.on_features and (is_pooled or not data.has_pixels):
         cls = registry().get("algorithm", cls.on_features)
-    settings, chosen = request.settings(cls.defaults, own), request.chosen(own)
+    settings = request.settings(request.algorithm_defaults.get(cls.name, cls.defaults), own)
+    chosen = request.chosen(own)
     backbone = create_backbone(parts.backbone, settings) if parts.backbone else None
 
     def train_of(source: Settings) -> Tree:

@@ -20,7 +20,7 @@ from dgpath.bench.run import RUN_FORMAT
 from dgpath.data.cohort import Cohort
 from dgpath.data.feature_files import FeatureFiles
 from dgpath.data.folds import Fold
-from dgpath.data.indexed import content_keys, flat_table, save_indexed, table_key
+from dgpath.data.indexed import content_keys, flat_table, most_patches, save_indexed, table_key
 from dgpath.data.patch_files import common_size
 from dgpath.data.splits import TRAIN
 from dgpath.errors import InputError
@@ -52,7 +52,7 @@ class Grid:
         runs: int,
         inputs: Path | None = None,
     ) -> None:
-        """``folder`` is the cache, ``runs`` how many there will be, and ``inputs`` where `save_inputs` writes."""
+        """``folder`` is the cache, ``runs`` their number, and ``inputs`` where `save_inputs` writes."""
         self._inputs = inputs or out
         self.features_folder = folder / "features" / f"v{FEATURES_FORMAT}"
         self._options, self._cohort, self._labels, self._cache = request.options, cohort, labels, folder
@@ -74,7 +74,7 @@ class Grid:
             arm.name for arm in arms if not from_spec("algorithm", arm.recipe.algorithm).takes_uneven_sites
         ] * ("balance" not in request.chosen().section("train"))
         self._known: dict[str, Any] = {}
-        self._earlier = version1.Keys(cohort, request.options, device, out)
+        self._earlier = version1.Keys(cohort, request.options, device, out, self._tiling.options)
         self._slide_keys = cache(
             lambda site: table_key(cohort.items.loc[cohort.items["site"] == site, ["slide"]])
         )
@@ -98,6 +98,7 @@ class Grid:
         recipe, weights = arm.recipe, self._weights(arm.recipe)
         geometry = self._geometry(recipe, fold, sources)
         width = self._once(["width", recipe.backbone, recipe.tune, geometry], self._width, recipe, geometry)
+        most = most_patches(sources, self._tiling, options.patches_per_cell)
         card = ModelCard(
             classes=target.output_names,
             sites=sorted(items["site"][is_training].unique()),
@@ -112,7 +113,7 @@ class Grid:
             geometry=geometry,
             feature_width=None if recipe.inputs == "pixels" else width,
             mpp=float(np.median(mpps)) if len(mpps := sources["mpp"].dropna()) else None,
-            tiling=self._tiling.options if self._cohort.kind == "slides" else None,
+            tiling=self._tiling.options | {"max_patches": most} if self._cohort.kind == "slides" else None,
             synthetic=self._cohort.synthetic,
             target=target.spec,
             domains=sorted(set(fold.domains[is_training])),
@@ -184,7 +185,7 @@ class Grid:
         return self._once(["weights", recipe.backbone, recipe.weights], fetch)
 
     def _precision(self, recipe: Recipe) -> str:
-        """What ``auto`` comes to. On a cluster only a run can know, and features, which are shared, cannot."""
+        """What ``auto`` comes to. On a cluster each run settles it, but shared features must not mix."""
         if self._options.precision != "auto":
             return self._options.precision
         if self._options.executor == "slurm":
@@ -196,7 +197,7 @@ class Grid:
         return [code, weights and weights.stem, self.shared.device, card.precision, dgpath.__version__]
 
     def _balanced(self, arm: Arm, target: Target, training: pd.DataFrame) -> Arm:
-        """Where one algorithm needs sites of equal size, all arms get them, so that they share their batches."""
+        """If one algorithm needs sites of equal size, all arms get them, so that they share batches."""
         cells = (
             pd.crosstab(training["domain"].to_numpy(), target.strata(training))
             if self._want_even_sites
@@ -209,8 +210,8 @@ class Grid:
         ):
             return arm
         note = (
-            f"Batches have the same number from every site, as {', '.join(self._want_even_sites)} does not set "
-            "takes_uneven_sites. Classes are balanced as far as that allows."
+            f"Batches have the same number from every site, as {', '.join(self._want_even_sites)} does not "
+            "set takes_uneven_sites. Classes are balanced as far as that allows."
         )
         self.notes += [note] * (note not in self.notes)
         return replace(arm, recipe=replace(arm.recipe, train=arm.recipe.train | {"balance": "both"}))
@@ -260,7 +261,7 @@ class Grid:
         }
 
     def _pooled(self, recipe: Recipe, features: dict[str, list[Path]]) -> dict[str, list[Path]]:
-        code, folder = self._code("aggregator", recipe.aggregator), self.features_folder
+        code, folder = self._code("aggregator", recipe.aggregator), self.features_folder / "pooled"
         return {
             site: [
                 folder / f"{digest([source, self._slide_keys(site), code])}.npy"

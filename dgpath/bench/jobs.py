@@ -38,7 +38,7 @@ class Shared:
 
 @dataclass(frozen=True)
 class FeatureJob:
-    """One site's frozen features. View 0 is not augmented. Transforms are fitted on the fold's training rows."""
+    """One site's frozen features. View 0 is not augmented. Transforms are fitted on the fold's training."""
 
     shared: Shared
     path: Path

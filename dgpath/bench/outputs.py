@@ -1,4 +1,4 @@
-"""What a run takes from its trained model: predictions, a summary of the sources, and a sample of features."""
+"""What a run takes from its model: predictions, a summary of the sources, and a sample of features."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

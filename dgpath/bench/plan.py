@@ -74,7 +74,7 @@ class Plan:
 def load_study(request: Request, data: Any = None) -> Study:
     """``data`` is a cohort or a DataFrame, where the Python call was given one."""
     if request.options.defaults == "0.1":
-        request = request.with_defaults(version1.defaults())
+        request = version1.with_its_defaults(request)
     arm_names(request)  # Wrong names are refused before the cohort, which can be slow to load.
     cache = make_folder(request.options.cache or default_cache())
     cohort = load_cohort(
@@ -98,7 +98,7 @@ def load_study(request: Request, data: Any = None) -> Study:
     for adapter in adapters:
         adapter.require(TARGETS[cohort.task].of(cohort.items))
 
-    arms, warnings = resolve_arms(request, Data(cohort.kind != "features", labels)), []
+    arms, warnings = resolve_arms(request, Data.of(cohort, options.labels)), []
     for arm in arms:
         check_arm(arm, cohort, labels, options)
         if protocol.name == "each-site":
@@ -130,7 +130,7 @@ def make_plan(study: Study, tiler: Tiler, out: Path, inputs: Path | None = None)
     )
     warnings = [*cohort.warnings, *_blank_sites(study, cohort)]
     if options.defaults is None and version1.was_begun_with(cohort, out):
-        request = request.with_defaults(version1.defaults())
+        request = version1.with_its_defaults(request)
         options = request.options
         notes.append(
             "This study was begun by dgpath 0.1, and goes on with that release's defaults. For the current "
@@ -145,7 +145,7 @@ def make_plan(study: Study, tiler: Tiler, out: Path, inputs: Path | None = None)
     seeded = [(seed, fold) for seed, own in folds.items() for fold in own]
     seeded += [(0, splitter.hold_out([], 0))] if options.final else []
     is_split = any(fold.is_given for _, fold in seeded)
-    arms = resolve_arms(request, Data(cohort.kind != "features", study.labels, is_split))
+    arms = resolve_arms(request, Data.of(cohort, options.labels, is_split))
     study = replace(study, request=request, cohort=cohort, arms=arms)
     warnings += [*dict.fromkeys(splitter.warnings), *_check_folds(study, [fold for _, fold in seeded])]
     study = replace(study, warnings=[*study.warnings, *warnings])

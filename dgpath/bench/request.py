@@ -124,11 +124,13 @@ def _spelt_out(tree: Mapping[str, Any]) -> Tree:
 
 @dataclass(frozen=True)
 class Request:
-    """Layers of settings. Later ones win: defaults, the dataset's, the preset's, an algorithm's, the user's."""
+    """Layers of settings, rising: defaults, the dataset's, the preset's, an algorithm's, the user's."""
 
     user: tuple[Tree, ...]
     dataset: Tree = field(default_factory=dict)
     defaults: Tree = field(default_factory=dict)
+    algorithm_defaults: Tree = field(default_factory=dict)
+    """By algorithm, what takes the place of its own `defaults`."""
 
     @classmethod
     def of(cls, study_file: Path | None, *given: Mapping[str, Any]) -> "Request":

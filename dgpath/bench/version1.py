@@ -1,7 +1,7 @@
 """Resuming a study of dgpath 0.1: that release's defaults, and the keys under which it filed its work."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, cached_property
 from importlib.resources import files
 from pathlib import Path
@@ -13,6 +13,7 @@ import safetensors
 from dgpath.bench.arms import Recipe
 from dgpath.bench.jobs import Run
 from dgpath.bench.options import StudyOptions
+from dgpath.bench.request import Request
 from dgpath.data.cohort import Cohort
 from dgpath.data.folds import Fold
 from dgpath.data.indexed import stat_keys, table_key
@@ -36,8 +37,9 @@ def _release() -> dict[str, Any]:
     return json.loads(files(__package__).joinpath("version1.json").read_text(encoding="utf-8"))
 
 
-def defaults() -> dict[str, Any]:
-    return _release()["defaults"]
+def with_its_defaults(request: Request) -> Request:
+    request = replace(request, algorithm_defaults=_release()["algorithm_defaults"])
+    return request.with_defaults(_release()["defaults"])
 
 
 def was_begun_with(cohort: Cohort, out: Path) -> bool:
@@ -53,7 +55,8 @@ def _cohort_key(cohort: Cohort) -> str:
 class Keys:
     """Finds what 0.1 made for the very same run or features."""
 
-    def __init__(self, cohort: Cohort, options: StudyOptions, device: str, out: Path) -> None:
+    def __init__(self, cohort: Cohort, options: StudyOptions, device: str, out: Path, tiling: Spec) -> None:
+        self._tiling = tiling
         self._cohort, self._options, self._device = cohort, options, device
         self._resumes = was_begun_with(cohort, out)
 
@@ -80,6 +83,7 @@ class Keys:
             "transforms": [_spec("transform", spec) for spec in card.transforms],
             "train": recipes[0]["train"],
             "precision": options.precision,
+            "tiling": card.tiling and self._tiling,
             "backbone": card.backbone and _spec("backbone", card.backbone),
         }
         code = [
@@ -96,7 +100,7 @@ class Keys:
         return folder if folder.is_dir() else None
 
     def feature_file(self, folder: Path, site: str, card: ModelCard, weights: Path | None) -> Path | None:
-        """Plain features. Those filed under ``auto`` may be of either precision, and serve only their study."""
+        """Plain features. Those filed under ``auto`` have any precision, and serve only their study."""
         assert card.geometry
         if self._options.precision == "auto" and not self._resumes:
             return None
@@ -161,7 +165,7 @@ def _spec(kind: str, spec: Spec) -> Spec:
     )
     old = {"name": spec["name"]}
     for key, (option, annotation) in fields.items():
-        as_before = defaults().get(f"{kind}:{spec['name']}.{key}", option.default)
+        as_before = _release()["defaults"].get(f"{kind}:{spec['name']}.{key}", option.default)
         if not known or key in known["options"] or spec[key] != as_before:
             old[key] = _spec(annotation.kind, spec[key]) if option.is_part else spec[key]
     return old

@@ -27,6 +27,7 @@ from dgpath.targets import TARGETS
 Tiler = Callable[[Sequence[SlideJob], TileOptions], list[TiledSlide]]
 _TEXT = ("id", "path", "site", "label", "patient", "slide", "split")
 _COVARIATE = "covariate:"
+_FEW_FILES, _FEW_BYTES = 500, 2**24  # Quicker to read again than to keep a record of.
 
 
 def index_cohort(
@@ -34,8 +35,8 @@ def index_cohort(
 ) -> Cohort:
     """The cohort's readable items, with warnings about the rest.
 
-    Each item has its ``count`` of samples, and a slide's ``path`` is its patch store. Items are sorted by site
-    and then by slide.
+    Each item has its ``count`` of samples, and a slide's ``path`` is its patch store. Items are sorted by
+    site and then by slide.
     """
     items = cohort.items[[name for name in (*_TEXT, "mpp", "time", "event") if name in cohort.items]]
     warnings: list[str] = []
@@ -98,12 +99,16 @@ def content_keys(cohort: Cohort, cache: Path) -> dict[str, str]:
         if cohort.kind == "slides":
             keys[site] = digest([Path(path).name for path in paths[site]])
             continue
-        if not is_sealed(record):
-            with ThreadPoolExecutor(4) as pool, atomic_path(record) as partial:
-                shares = np.array_split(paths[site].to_numpy(object), 4)
-                partial.write_text(digest(list(pool.map(_files_digest, shares))))
+        if is_sealed(record):
+            keys[site] = record.read_text()
+            continue
+        files = paths[site].to_numpy(object)
+        with ThreadPoolExecutor(4) as pool:
+            keys[site] = digest(list(pool.map(_files_digest, np.array_split(files, 4))))
+        if len(files) > _FEW_FILES or sum(map(os.path.getsize, files)) > _FEW_BYTES:
+            with atomic_path(record) as partial:
+                partial.write_text(keys[site])
             seal(record)
-        keys[site] = record.read_text()
     return keys
 
 
@@ -138,6 +143,13 @@ def load_indexed(path: Path, kind: ItemKind, task: str = "classification") -> Co
 
 def _files_digest(paths: np.ndarray) -> str:
     return digest([file_digest(Path(path)) for path in paths])
+
+
+def most_patches(items: pd.DataFrame, tiling: TileOptions, per_cell: int | None) -> int | None:
+    """The most patches that any slide was allowed, which is how a model of these slides tiles new ones."""
+    if per_cell is None or tiling.max_patches:
+        return tiling.max_patches
+    return math.ceil(per_cell / items.groupby(["site", "label"]).size().min())
 
 
 def _tile(items: pd.DataFrame, tiling: TileOptions, tiler: Tiler, per_cell: int | None) -> list[TiledSlide]:

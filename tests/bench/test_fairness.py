@@ -30,6 +30,7 @@ def north_changed(tmp_path_factory):
         ("masf,erm+reinhard,erm+macenko,erm+swad", {}),
         ("masf,erm+reinhard+hed,logistic", {"frozen": True}),
         ("coral", {"search": 3}),
+        ("coral", {"frozen": True, "labels": "slide"}),
         ("erm", {"search": 2, "select": "leave-one-site-out", "frozen": True}),
     ],
 )

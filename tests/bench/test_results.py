@@ -36,8 +36,8 @@ def whole(tmp_path_factory):
 
 def test_the_files_meet_the_contract(whole):
     results, table = results_in(whole.folder), read_text_table(whole.folder / "predictions.csv")
-    assert results == whole.results and results["format"] == 1
-    assert results["config"]["selection"] == "source-validation"
+    assert results == whole.results and results["format"] == 2
+    assert results["config"]["selection"] == "patient-folds"
     assert results["versions"]["dgpath"] == dgpath.__version__ and results["hardware"]["cores"]
     grid = [(algo, seed, site) for algo in ("erm", "coral") for seed in (0, 1) for site in SITES]
     assert [(run["algo"], run["seed"], run["holdout"]) for run in results["runs"]] == grid
@@ -51,7 +51,7 @@ def test_the_files_meet_the_contract(whole):
     assert comparison["verdict"] in ("better", "worse", "indistinguishable")
     assert list(comparison["by_site"]) == list(SITES)
 
-    assert list(table) == [*CONTRACT, "p_a", "p_b", "p_c"]
+    assert list(table) == [*CONTRACT, "p_a", "p_b", "p_c", "fold"]
     for (_, _, site), rows in table.groupby(["algo", "seed", "holdout"]):
         assert list(rows["id"]) == [f"{SITES.index(site)}{c}{n}" for c in range(3) for n in range(8)]
     probabilities = table[["p_a", "p_b", "p_c"]].astype(float)
@@ -142,7 +142,7 @@ def changed(patches, tmp_path):
 def test_a_site_with_one_class_trains_and_its_undefined_metrics_are_null(changed):
     runs, table, warnings = changed(lambda t: t.query("site != 'north' or label == 'tumor'"), holdout=None)
     assert "A site has only one class: north" in warnings and "'normal' at north" in warnings
-    assert list(table)[-2:] == ["p_normal", "p_tumor"]
+    assert list(table)[-3:-1] == ["p_normal", "p_tumor"]
     for run in runs:
         assert (
             (run["metrics"]["auc_ovr"] is None)
@@ -180,7 +180,7 @@ def test_a_datasets_own_split_may_keep_a_site_for_validation(patches, tmp_path):
     )
     run = study(cohort, "erm+hed", tmp_path, frozen=True, settings={"train.views": 1}).results["runs"][-1]
     assert run["validation"] is not None
-    assert dgpath.load_model(tmp_path / run["folder"])._card.sites == ["south"]
+    assert dgpath.load_model(tmp_path / run["folder"]).card.sites == ["south"]
 
 
 def test_awkward_names_stay_text_and_inside_the_folder(tmp_path):

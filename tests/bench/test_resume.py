@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from dgpath.bench import resources
+from dgpath.bench import machine
 from dgpath.report.page import read_results
 from tiny_studies import (
     TINY_PLUGIN,
@@ -38,7 +38,10 @@ class Scaled(StepAlgorithm):
 @pytest.fixture(scope="module")
 def killed(patches, tmp_path_factory):
     folder = tmp_path_factory.mktemp("killed")
-    environment = os.environ | {"PYTHONPATH": str(TINY_PLUGIN.parent), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(TINY_PLUGIN.parent), *sys.path]),
+        "OMP_NUM_THREADS": "1",
+    }
     script = Path(__file__).with_name("killed_studies.py")
     subprocess.run([sys.executable, script, patches, folder], env=environment, check=True, timeout=600)
     return folder, json.loads((folder / "outcome.json").read_text())
@@ -78,7 +81,7 @@ def test_a_rerun_does_only_what_is_new_even_with_other_threads(features, tmp_pat
     (tmp_path / "report.html").touch()
     assert not new_runs("erm", checkpoint_seconds=1)
     (tmp_path / "report.html").unlink()
-    monkeypatch.setattr(resources, "available_cores", lambda: 2)
+    monkeypatch.setattr(machine, "available_cores", lambda: 2)
     assert new_runs("coral", threads=None) == {("coral", 0, "north")}
     assert new_runs("coral", seeds=2) == {("erm", 1, "north"), ("coral", 1, "north")}
     assert not (tmp_path / "history").exists()

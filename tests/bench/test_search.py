@@ -19,7 +19,7 @@ def fits(monkeypatch):
     seen, fit = defaultdict(list), trials.fit
 
     def watched(model, data, **options):
-        seen[model.algorithm.name].append((model._card, result := fit(model, data, **options)))
+        seen[model.algorithm.name].append((model.card, result := fit(model, data, **options)))
         return result
 
     monkeypatch.setattr(trials, "fit", watched)
@@ -33,10 +33,13 @@ def noise(tmp_path_factory):
 
 
 OVERFIT = {"settings": {"train.lr": 0.05, "train.evaluations": 5, "train.width": 32}, "steps": 30}
+OVERFIT |= {"aggregator": "mean"}
 
 
 def test_every_arm_gets_the_same_budget_and_keeps_its_best_trial(features, tmp_path, fits):
-    result = study(features, "masf,coral", tmp_path / "search", search=4, settings={"masf.beta1": 0.5})
+    result = study(
+        features, "masf,coral", tmp_path / "search", search=4, aggregator="mean", settings={"masf.beta1": 0.5}
+    )
     assert {
         name: [len(fit.history) and card.train["steps"] for card, fit in own] for name, own in fits.items()
     } == (dict.fromkeys(("erm", "masf", "coral"), [4] * 4))
@@ -52,7 +55,9 @@ def test_every_arm_gets_the_same_budget_and_keeps_its_best_trial(features, tmp_p
 
     winner = coral["trials"][coral["trial"]]
     settings = {"train": winner["train"], "algorithm:coral.weight": winner["algorithm"]["weight"]}
-    alone = weights_in(study(features, "coral", tmp_path / "alone", settings=settings).folder)
+    alone = weights_in(
+        study(features, "coral", tmp_path / "alone", aggregator="mean", settings=settings).folder
+    )
     assert all(alone[key] == value for key, value in weights_in(result.folder).items() if key[0] == "coral")
 
 

@@ -5,16 +5,16 @@ import shlex
 import pytest
 
 from dgpath import InputError
-from dgpath.bench.arms import resolve_arms
-from dgpath.bench.config import Request
-from dgpath.bench.folds import choose_holdouts, make_geometry
+from dgpath.bench.arms import Data, resolve_arms
+from dgpath.bench.grid import make_geometry
+from dgpath.bench.request import Request
 from dgpath.plugin.settings import parse_assignments
 from dgpath.slides.options import TileOptions
 from tiny_studies import assert_same_study, read_text_table, study
 
 
 def arms_of(*layers, file=None):
-    return {arm.name: arm for arm in resolve_arms(Request.of(file, *layers), 1e-4, on_pixels=True)}
+    return {arm.name: arm for arm in resolve_arms(Request.of(file, *layers), Data(True, False))}
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_the_paper_preset_is_the_papers_setting():
     assert (options.backbone, options.weights, options.precision) == ("alexnet", "pretrained", "fp32")
     assert (options.validation_share, options.test_share, options.patches_per_cell) == (0.45, 0.1, 70_000)
     assert (options.metric, options.aggregator, options.search) == ("accuracy", "mean", 0)
-    erm, masf = (arm.recipe for arm in resolve_arms(request, 1e-4, on_pixels=True))
+    erm, masf = (arm.recipe for arm in resolve_arms(request, Data(True, False)))
     train = {"lr": 1e-5, "weight_decay": 0, "schedule": "constant", "batch_size": 432, "steps": 1000}
     assert erm.train == masf.train and train.items() <= masf.train.items()
     assert not masf.augment + masf.transforms + erm.augment
@@ -45,6 +45,7 @@ def test_the_paper_preset_is_the_papers_setting():
         "second_order": False,
         "metric_widths": [1024, 256],
         "metric_lr": None,
+        "sites_by_size": True,
         "alignment": {"name": "symmetric_kl", "temperature": 2},
         "metric": {"name": "triplet", "margin": 10},
     }
@@ -112,10 +113,6 @@ def test_a_study_files_paths_start_from_it_and_its_names_stay_names(study_file, 
     options = Request.of(file).options
     assert (options.data, options.weights, options.out) == ("own", "none", tmp_path / "runs")
     assert Request.of(study_file('data = "a.csv"')).options.data == str(tmp_path / "a.csv")
-
-
-def test_a_held_out_site_is_found_however_its_accents_and_case_are_typed():
-    assert choose_holdouts(["Bern", "Zu\u0308rich"], ["z\xfcrich "]) == ["Zu\u0308rich"]
 
 
 def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
