@@ -147,6 +147,19 @@ def test_only_what_is_damaged_or_changed_is_made_again(damage, slides, tmp_path,
     assert np.array_equal(read(first)[0], before) == (damage != "new slide")
 
 
+def test_a_slide_that_was_deleted_after_embedding_stays_in_the_manifest(slides, tmp_path):
+    table = pd.DataFrame({"path": [str(slides / "a.svs"), str(slides / "b.svs")]})
+    embed(table[:1], tmp_path / "out", **QUICK)
+    (slides / "a.svs").unlink()
+    assert "gone" in embed(table, tmp_path / "out", **QUICK)[0].warnings[-1]
+    assert list(pd.read_csv(tmp_path / "out/manifest.csv")["path"]) == ["a.h5", "b.h5"]
+
+
+def test_features_beside_their_slides_resume(slides, embedded):
+    assert embed(slides, slides, **QUICK)[0].features == embed(slides, slides, **QUICK)[0].features
+    assert len(embedded) == 2
+
+
 def test_it_goes_on_past_bad_slides(cli, slides, tmp_path):
     (slides / "0.svs").write_text("not a slide")
     write_slide(slides / "1.svs", glass(512, 512))

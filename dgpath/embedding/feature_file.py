@@ -57,13 +57,17 @@ def write_features(path: Path, header: Header, chunks: Iterable[np.ndarray], uni
             file.attrs.update(tile_size_um=side, tile_size_px=header.patch_size, feat_type="tile")
 
 
-def reuse_features(path: Path, key: str, unit: str) -> Header | None:
-    """The header of a whole file that was made under ``key``. Its coordinates are brought to ``unit``."""
+def reuse_features(path: Path, slide: str, key: str | None, unit: str) -> Header | None:
+    """The header of ``slide``'s file, if it is whole and has ``key``. Coordinates are brought to ``unit``."""
     try:
         with h5py.File(path, "r", locking=False) as file:
-            if file.attrs["key"] != key or file.attrs["dgpath_format"] != FORMAT:
-                return None
             header, stored_unit = _header(file), file.attrs["unit"]
+            if (
+                header.slide != slide
+                or key not in (None, header.key)
+                or file.attrs["dgpath_format"] != FORMAT
+            ):
+                return None
             checksum = _checksum(header.coords)
             for chunk in _chunks(file):
                 checksum = _checksum(chunk, checksum)

@@ -53,6 +53,8 @@ def claimed(out: Path, settings: dict[str, Any]) -> Iterator[None]:
         raise InputError(
             f"Another dgpath embed is writing to {out}. Wait for it, or choose another --out."
         ) from error
+    except OSError as error:
+        raise InputError(f"Cannot write to {out} ({error.strerror}). Choose another --out.") from error
     with lock:
         remove_partials(out)
         write_json(out / RECORD, {**record, "format": FORMAT, "settings": settings})

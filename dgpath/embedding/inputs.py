@@ -9,6 +9,7 @@ import pandas as pd
 from dgpath.data.cohort import Cohort
 from dgpath.data.loading import load_cohort
 from dgpath.data.tables import TABLE_SUFFIXES
+from dgpath.embedding.folder import MANIFEST, RECORD
 from dgpath.errors import InputError
 from dgpath.plugin.settings import Settings
 from dgpath.slides.discovery import find_slides
@@ -33,13 +34,9 @@ def find_inputs(data: Any, settings: Settings, out: Path) -> Slides:
         return _of_table(data, settings)
     paths = [Path(each).expanduser() for each in ([data] if isinstance(data, str | Path) else data)]
     folder = paths[0] if len(paths) == 1 and paths[0].is_dir() else None
-    if folder and (folder / "manifest.csv").is_file():
-        return _of_table(folder / "manifest.csv", settings)
-    if (
-        len(paths) == 1
-        and not folder
-        and not set(TABLE_SUFFIXES).isdisjoint(Path(paths[0].name.lower()).suffixes)
-    ):
+    if folder and (folder / MANIFEST).is_file() and not (folder / RECORD).exists():
+        return _of_table(folder / MANIFEST, settings)
+    if len(paths) == 1 and not folder and paths[0].suffix.lower() in TABLE_SUFFIXES:
         return _of_table(paths[0], settings)
     warnings: list[str] = []
     found = find_slides(paths, out, warnings)

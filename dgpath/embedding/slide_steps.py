@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,15 @@ class SlideSteps:
         if not self._path(slide.id).exists():
             return None
         try:
-            header = reuse_features(
-                self._path(slide.id), self._key(self._planner.plan(slide).key), self._unit
-            )
+            # Slides are often deleted once embedded, to make room for the next ones.
+            key = self._key(self._planner.plan(slide).key) if slide.path.exists() else None
+            header = reuse_features(self._path(slide.id), slide.id, key, self._unit)
+        except FullDiskError:
+            raise
         except InputError as error:
             return EmbeddedSlide(slide.id, "failed", reason=str(error))
+        if header and key is None:
+            header = replace(header, warnings=(*header.warnings, "The slide is gone. Its features are kept."))
         return self._result(header) if header else None
 
     def tiled(self, slides: Sequence[SlideJob], *, ahead: bool) -> Generator[TiledSlide, None, None]:
