@@ -26,6 +26,8 @@ from .plugin.options import option as option
 from .plugin.options import part as part
 from .prediction.run import predict as predict
 from .report.page import write_report as write_report
+from .scoring.run import ScoreResult as ScoreResult
+from .scoring.run import score as score
 from .slides.jobs import TiledSlide as TiledSlide
 from .slides.reader import Slide as Slide
 from .slides.reader import open_slide as open_slide

@@ -66,8 +66,6 @@ def run(cli, tmp_path, monkeypatch):
     """Run a shell line in tmp_path, with studies shortened. dgpath and scripts run in this process."""
     request_of = Request.of
     monkeypatch.setattr(Request, "of", lambda *given: request_of(*given, SHORT))
-    # UMAP takes a minute to compile, and the report's own tests run it.
-    monkeypatch.setattr("dgpath.report.embeddings.plane_layout", lambda features: features[:, :2])
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.chdir(tmp_path)
