@@ -31,8 +31,8 @@ def main() -> None:
         )
     print(f"One fine-tuned ERM run: {tuned.seconds:.0f} s, {tuned.megabytes:.0f} MB")
     print(f"{len(runs)} frozen runs with their features: {frozen.seconds:.0f} s, {frozen.megabytes:.0f} MB")
-    print(f"Frozen study / fine-tuned run: {frozen.seconds / tuned.seconds:.2f}× (target: at most 3)")
-    print(f"Waiting for data: {run['seconds_waiting'] / run['seconds']:.2%} of the run (target: under 10%)")
+    print(f"Frozen study / fine-tuned run: {frozen.seconds / tuned.seconds:.2f}×")
+    print(f"Waiting for data: {run['seconds_waiting'] / run['seconds']:.2%} of the run")
 
 
 if __name__ == "__main__":

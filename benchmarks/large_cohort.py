@@ -52,7 +52,7 @@ def main() -> None:
             print(
                 f"{patches:>9,} patches: {costs[-1].megabytes:.0f} MB at the peak, {costs[-1].seconds:.0f} s"
             )
-    print(f"The large cohort adds {costs[1].megabytes - costs[0].megabytes:.0f} MB (target: under 1,000)")
+    print(f"The large cohort adds {costs[1].megabytes - costs[0].megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

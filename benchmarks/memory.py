@@ -1,5 +1,6 @@
 """Peak memory of this process, and of a command with its workers. Linux only."""
 
+import os
 import subprocess
 import sys
 import time
@@ -20,16 +21,21 @@ def own_peak_megabytes(process: int | str = "self") -> float:
     return int(Path(f"/proc/{process}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
-def bench(*arguments: Any) -> Cost:
-    """Run `dgpath bench`. Its memory is the largest sum of the peaks of processes alive at once."""
+def bench(*arguments: Any, source: Path | None = None) -> Cost:
+    """Run `dgpath bench`. Its memory is the largest sum of the peaks of processes alive at once.
+
+    ``source`` is another checkout to run it from.
+    """
+    environment = os.environ | ({"PYTHONPATH": f"{source}{os.pathsep}{source / 'plugins'}"} if source else {})
     command = [sys.executable, "-m", "dgpath", "bench", "--no-report", *map(str, arguments)]
     start, peak = time.perf_counter(), 0.0
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, cwd=source, env=environment)
     while process.poll() is None:
         with suppress(psutil.Error, OSError, IndexError):  # A process may end while it is read.
             family = [process, *process.children(recursive=True)]
             peak = max(peak, sum(own_peak_megabytes(each.pid) for each in family))
-        time.sleep(0.25)
+        with suppress(psutil.TimeoutExpired):
+            process.wait(0.25)
     if process.returncode:
         sys.exit(f"This failed: {' '.join(command)}")
     return Cost(time.perf_counter() - start, peak)

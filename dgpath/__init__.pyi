@@ -25,6 +25,9 @@ from .plugin.options import Uniform as Uniform
 from .plugin.options import option as option
 from .plugin.options import part as part
 from .prediction.run import predict as predict
+from .receiving.adapt import adapt as adapt
+from .receiving.check import check_site as check_site
+from .receiving.finding import SiteCheck as SiteCheck
 from .report.page import write_report as write_report
 from .scoring.run import ScoreResult as ScoreResult
 from .scoring.run import score as score

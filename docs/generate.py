@@ -77,6 +77,8 @@ def plugins_page() -> Iterator[str]:
         for entry in entries:
             yield f"### {entry['name']}"
             yield prose(entry["description"])
+            if entry["facts"]:
+                yield prose("; ".join(f"{key}: {value}" for key, value in entry["facts"].items()))
             if entry["options"]:
                 yield table(("Option", "Default", "Values", "Search", "Meaning"), option_rows(entry))
 

@@ -15,7 +15,7 @@ from dgpath.errors import InputError, unknown_name
 from dgpath.plugin.base import Configurable, fields_of
 from dgpath.plugin.options import Choice, LogUniform, Uniform
 from dgpath.plugin.registry import registry
-from dgpath.plugin.settings import Settings, Tree
+from dgpath.plugin.settings import Settings, Tree, merge
 from dgpath.seeding import derive_seed
 from dgpath.training.aggregator import BagPooling, FeaturePooling
 from dgpath.training.algorithm import InputKind, StepAlgorithm
@@ -201,7 +201,10 @@ def _resolve(request: Request, data: Data, name: str, formula: str, own: Tree, p
     usual = "mean" if on_pixels or not data.has_slide_labels else "pooled"
     pooling = registry().get("aggregator", (parts.aggregator or usual).removeprefix("aggregator:"))
     is_pooled = issubclass(pooling, FeaturePooling)
-    request = request.with_defaults(POOLED) if is_pooled else request
+    if is_pooled and data.has_pixels and not request.dataset.get("study", {}).keys() & {"frozen", "tune"}:
+        request = request.for_dataset(merge(request.dataset, POOLED))  # Its own are meant for pixels.
+    elif is_pooled:
+        request = request.with_defaults(POOLED)
     algorithm_name, *extras = _words(formula)
     cls = registry().get("algorithm", algorithm_name)
     if cls.on_features and (is_pooled or not data.has_pixels):

@@ -1,7 +1,6 @@
 """The `dgpath` command. Each command imports what it needs only when it runs, so that help is quick."""
 
 import io
-import pkgutil
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -10,17 +9,20 @@ import typer
 from rich.text import Text
 
 import dgpath
-import dgpath.cli
 from dgpath.console import make_console
 from dgpath.errors import InputError
 from dgpath.executors.full_disk import full_disk_behind
 
+_COMMANDS = (
+    *("bench", "inspect", "report", "score", "predict", "check-site", "adapt"),
+    *("tile", "embed", "fetch", "plugins", "new-plugin", "check-plugin"),
+)
+
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-for _module in pkgutil.iter_modules(dgpath.cli.__path__):
-    if _module.name not in ("app", "flags"):
-        app.command(_module.name.replace("_", "-"))(import_module(f"dgpath.cli.{_module.name}").command)
+for _name in _COMMANDS:
+    app.command(_name)(import_module(f"dgpath.cli.{_name.replace('-', '_')}").command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -17,7 +17,10 @@ def command(
     plugin: flags.PluginFiles = None,
     settings: flags.Set = None,
 ) -> None:
-    """Run the named checks on a plugin. The exit status is 1 if one fails."""
+    """Run the named checks on a plugin. The exit status is 1 if one fails.
+
+    Example: `dgpath check-plugin worst-site --plugin method.py`
+    """
     from dgpath.plugin.registry import registry
     from dgpath.plugin.settings import parse_assignments
     from dgpath.testing import CheckFailed, checks_for

@@ -13,7 +13,10 @@ def command(
     name: Annotated[str, Argument(help="The name of the plugin and of its folder, such as my-method.")],
     kind: Annotated[str, Option(help=f"One of {', '.join(KINDS)}.")] = "algorithm",
 ) -> None:
-    """Write the folder NAME: an installable package with a working plugin and its test."""
+    """Write the folder NAME: an installable package with a working plugin and its test.
+
+    Example: `dgpath new-plugin by-scanner --kind protocol`
+    """
     from dgpath.scaffold import write_package
 
     source, commands = write_package(name, kind, Path())

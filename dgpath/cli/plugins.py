@@ -21,7 +21,10 @@ def command(
     as_json: flags.Json = False,
     plugin: flags.PluginFiles = None,
 ) -> None:
-    """List the plugins, each with its origin and the options that `--set` takes."""
+    """List the plugins, each with its origin and the options that `--set` takes.
+
+    Example: `dgpath plugins masf`
+    """
     from dgpath.plugin.hookspecs import KINDS
     from dgpath.plugin.listing import list_plugins
     from dgpath.plugin.registry import registry
@@ -49,6 +52,8 @@ def _print_entry(console: Console, entry: dict[str, Any], *, in_full: bool) -> N
     )
     description = entry["description"] if in_full else entry["description"].partition("\n")[0]
     console.print(Padding(Text(description), (0, 0, 0, 2), expand=False))
+    if facts := "; ".join(f"{key}: {value}" for key, value in entry["facts"].items()):
+        console.print(Padding(Text(facts, "dim"), (0, 0, 0, 2), expand=False))
     table = Table.grid(padding=(0, 2))
     table.add_column(overflow="fold")
     table.add_column(overflow="fold")

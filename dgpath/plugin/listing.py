@@ -73,6 +73,7 @@ def _describe(cls: type[Configurable]) -> dict[str, Any]:
     return {
         "name": cls.name,
         "description": "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs),
+        "facts": cls.facts() if hasattr(cls, "facts") else {},
         "options": [_describe_option(key, field) for key, field in fields_of(cls).items()],
     }
 
