@@ -75,9 +75,10 @@ def embedding_sheets(
     """Two panels a model: the held-out samples by class, and all by site. With no cache, PCA alone."""
     for titles in in_parts(list(files), PANELS_A_SHEET // 2, step=1):
         points = pd.concat(_points(files[title], umap_cache).assign(model=title) for title in titles)
+        points = points.reset_index(drop=True)
         labels = dict.fromkeys([*results["cohort"]["classes"], *points["label"].unique()])
         classes = {name: colour_and_marker(index) for index, name in enumerate(labels)}
-        site_keys, sites = _site_keys(points)
+        site_keys, sites = _site_keys(points, results["cohort"]["counts"])
         sheet = Sheet(points)
         sheet.legend(_legend(classes))
         headings = [
@@ -93,19 +94,18 @@ def embedding_sheets(
             by_class.set(xlim=by_site.get_xlim(), ylim=by_site.get_ylim())
         sheet.legend(_legend(sites))
         method = "PCA to 20 dimensions, then UMAP" if umap_cache else "The first two principal components"
-        sheet.note(f"{method}, of {counted(len(own), 'sample')}. Outlined marks are slide means.")
+        sheet.note(
+            f"{method}, of up to {counted(points['model'].value_counts().max(), 'sample')}. Outlined marks are slide means."
+        )
         yield sheet
 
 
-def _site_keys(points: pd.DataFrame) -> tuple[pd.Series, _Looks]:
+def _site_keys(points: pd.DataFrame, counts: Mapping[str, Mapping[str, int]]) -> tuple[pd.Series, _Looks]:
     """Each point's name in the legend, and each name's look. The held-out and the largest have colours."""
     keys = points["site"].where(~points["held_out"], points["site"] + " (held out)")
-    order = (
-        points["held_out"]
-        .groupby(keys.to_numpy())
-        .agg(["max", "size"])
-        .sort_values(["max", "size"], ascending=False)
-    )
+    sizes = {site: sum(own.values()) for site, own in counts.items()}
+    order = points.assign(key=keys, size=points["site"].map(sizes)).drop_duplicates("key")
+    order = order.sort_values(["held_out", "size", "key"], ascending=False).set_index("key")
     looks = {name: (colour, "^") for name, colour in zip(order.index, COLOURS[-2::-1], strict=False)}
     if len(order) > len(looks):
         looks[_OTHERS] = (FAINT, "^")

@@ -158,7 +158,7 @@ def cohort_by_site(results: dict[str, Any]) -> Listing:
     shown = [[row[0], *(whole(count) if count else MISSING for count in row[1:])] for row in (*rows, total)]
     sources_only = [row for row in shown[:-1] if row[0] not in results["holdouts"]]
     for row in sources_only:
-        row[0] += " †"
+        row[0] += "†"
     note = "† Not held out, so not scored." if sources_only else ""
     return Listing(f"{count_title(results)} by site", header, shown[:-1], shown[-1:], note=note)
 

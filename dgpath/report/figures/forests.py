@@ -62,7 +62,7 @@ def differences_by_site(results: dict[str, Any]) -> Iterator[Sheet]:
                 rows.append(_Row(label, samples, comparison["delta"], *_ends(comparison[key]), kind))
         corrected = f" Intervals of the mean are corrected for {family} comparisons." * (family > 1)
         note = f"{wording.verdict_sentence(comparison)}{corrected}"
-        title = f"{comparison['algo']} − {comparison['baseline']}"
+        title = f"{comparison['algo']} vs {comparison['baseline']}"
         yield from _forests(results, title, rows, note, is_difference=True)
 
 
@@ -84,7 +84,7 @@ def subgroup_differences(results: dict[str, Any]) -> Iterator[Sheet]:
         for group in subgroups["groups"]:
             label = listings.group_label(subgroups, group)
             for own in group["comparisons"]:
-                pair = f"{own['algo']} − {own['baseline']}"
+                pair = f"{own['algo']} vs {own['baseline']}"
                 by_pair.setdefault(pair, [_Row(pair, kind="heading")]).append(
                     _Row(label, group["samples"], own["delta"], *_ends(own), within=pair)
                 )
