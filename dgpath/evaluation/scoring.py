@@ -86,7 +86,7 @@ def score_study(
             "task": target.task,
             "metric": metric,
             "fixed": all(fixed.values()),
-            "notes": _notes(summary, sites, facts.title, metric),
+            "notes": _notes(summary, sites, target, metric),
             "metrics": {key: asdict(each) for key, each in target.metrics.items()},
             "sites": sites,
         },
@@ -154,7 +154,7 @@ def _minus(first: float | None, second: float | None) -> float | None:
     return None if first is None or second is None else first - second
 
 
-def _notes(summary: Mapping[str, Any], sites: Mapping[str, Any], title: str, metric: str) -> list[str]:
+def _notes(summary: Mapping[str, Any], sites: Mapping[str, Any], target: Target, metric: str) -> list[str]:
     unscored = [
         site
         for site in sites
@@ -163,6 +163,6 @@ def _notes(summary: Mapping[str, Any], sites: Mapping[str, Any], title: str, met
     if not unscored:
         return []
     return [
-        f"No {title} at {some(unscored, 5)}, where there is no pair of samples to rank (one class, or no "
-        "event before another patient's last visit). The mean and the verdicts leave these sites out."
+        f"No score at {some(unscored, 5)}, where {target.why_unscored}. The mean and the verdicts leave "
+        f"{'it' if len(unscored) == 1 else 'them'} out."
     ]

@@ -28,6 +28,8 @@ class Target(ABC):
     """What a verdict can be about. The first is the default."""
     balances_strata: ClassVar[bool] = False
     """Whether training gives each stratum the same weight, whatever its size."""
+    why_unscored: ClassVar[str] = ""
+    """What a site with no score lacks, as the end of "no score at the site, where ..."."""
 
     @classmethod
     @abstractmethod

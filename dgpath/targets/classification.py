@@ -33,6 +33,7 @@ class Classification(Target):
     columns = ("label",)
     verdict_metrics = ("balanced_accuracy", "accuracy", "auc")
     balances_strata = True
+    why_unscored = "all samples are of one class"
 
     classes: list[str]
 

@@ -24,6 +24,7 @@ class Survival(Target):
     task = "survival"
     columns = ("time", "event")
     verdict_metrics = ("concordance",)
+    why_unscored = "there are no events, or nobody was followed for longer than the first"
 
     median_event_time: float
     threshold: float = 0.0
