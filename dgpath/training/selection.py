@@ -105,6 +105,9 @@ class KeepTail(KeepAverage):
         if self.state["steps_to_skip"] < 0:
             super().after_step()
 
+    def after_validation(self, step: int, validation: Validation) -> None:
+        pass
+
     def finish(self, last_step: int) -> int:
         if self.state["current"]:
             torch._foreach_copy_(self._live, self.state["current"]["mean"])
