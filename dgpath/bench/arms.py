@@ -189,8 +189,12 @@ def _with_transforms(recipe: Recipe, other: Recipe) -> Recipe:
 
 
 def _erm_under(arm: Arm, plain: Arm, recipe: Recipe, taken: Mapping[str, Arm]) -> Arm:
-    added = [spec for spec in arm.recipe.augment if spec not in plain.recipe.augment] + arm.recipe.transforms
-    transforms = "".join(f"+{spec['name']}" for spec in added)
+    # An algorithm that brings its own augmentation has it named in its twin.
+    brought = registry().get("algorithm", arm.recipe.algorithm["name"]).defaults.get("train.augment", ())
+    added = [
+        spec for spec in arm.recipe.augment if spec["name"] in brought and spec not in plain.recipe.augment
+    ]
+    transforms = "".join(f"+{spec['name']}" for spec in added + arm.recipe.transforms)
     name = BASELINE + transforms + plain.name.removeprefix(BASELINE)
     ranges = plain.ranges | {path: span for path, span in arm.ranges.items() if path[0] == "transforms"}
     return Arm(f"{name} (as {arm.name})" if name in taken else name, recipe, ranges, (plain.name,))

@@ -54,10 +54,11 @@ def describe_plan(console: Console, plan: Plan, warnings_shown: int) -> list[Run
     inputs = f" of {card.geometry.input_size} px" if card.geometry else ""
     inputs += f" at {card.effective_mpp:.3g} µm/px" if card.effective_mpp else ""
     folds = f" in {counted(len(plan.folds[0]), 'fold')}" * (len(plan.folds[0]) != len(plan.holdouts))
+    arms = ", ".join(arm.name for arm in plan.study.arms)
     is_alike = len({arm.recipe.train["steps"] for arm in plan.study.arms}) == 1
     console.print(
         f"Runs: {len(plan.runs)}{f' ({done} finished already)' * bool(done)} for "
-        f"{', '.join(arm.name for arm in plan.study.arms)}, with {counted(len(plan.holdouts), 'held-out site')}"
+        f"{arms}, with {counted(len(plan.holdouts), 'held-out site')}"
         f"{folds} and {counted(len(plan.folds), 'seed')}. {'Each' if is_alike else 'ERM'} takes "
         f"{counted(card.train['steps'], 'step')} of {batch} samples{inputs}, on {plan.grid.shared.device} in "
         f"{card.precision}.",

@@ -72,7 +72,8 @@ def test_erm_on_pooled_features_is_the_ridge_logistic_probe_on_all_source_patien
     scaled = (means - means[is_source].mean(0)) / means[is_source].std(0)
     probe = LogisticRegression(C=1 / (run["penalty"] * is_source.sum()))
     expected = probe.fit(scaled[is_source], table["label"][is_source]).predict_proba(scaled[~is_source])
-    found = read_text_table(tmp_path / "out" / "predictions.csv")[["p_a", "p_b", "p_c"]].astype(float)
+    found = read_text_table(tmp_path / "out" / "predictions.csv").set_index("patient")
+    found = found.loc[table["patient"][~is_source], ["p_a", "p_b", "p_c"]].astype(float)
     assert 0.001 < run["penalty"] < 10 and np.ptp(expected) > 0.5
     np.testing.assert_allclose(found, expected, atol=0.02)
 

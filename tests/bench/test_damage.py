@@ -55,10 +55,10 @@ def stored(patches, tmp_path_factory):
             "frozen": True,
             "labels": "slide",
         }
-        with registry().including():
-            return study(patches, "erm", place / "out", **flags)
+        return study(patches, "erm", place / "out", **flags)
 
-    return bench(folder).folder.parent, bench
+    with registry().including():
+        return bench(folder).folder.parent, bench
 
 
 @pytest.mark.parametrize(("number", "pattern"), list(enumerate(KINDS)))
@@ -88,6 +88,7 @@ def test_a_damaged_model_is_named(name, damage, stored, tmp_path):
 
 def test_a_model_card_can_gain_and_lack_fields(stored, tmp_path):
     folder = next(shutil.copytree(stored[0] / "out", tmp_path / "out").glob("runs/*/*/*"))
+    registry().add(TINY_PLUGIN)
     card = json.loads((folder / "model.json").read_text())
     del card["notes"], card["synthetic"]
     (folder / "model.json").write_text(json.dumps(card | {"from_a_later_release": 1}))
