@@ -1,11 +1,12 @@
 """Tiling speed beside OpenSlide and TIAToolbox, the store's encodings, memory, and growth with slides.
 
-Each run has a process of its own, held to its cores. Tools take turns within each round, and the median over
-rounds is shown. Imports are not timed. Linux only.
+Each run has a process of its own, held to its cores, and only runs on equal cores are compared. Tools take
+turns within each round, and the median over rounds is shown. Imports are not timed. Linux only.
 """
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -40,12 +41,18 @@ def generated(
 
 
 def measure(
-    tool: str, slide: Path, cores: int, python: str = sys.executable, **more: Any
+    tool: str,
+    slide: Path,
+    cores: int,
+    python: str = sys.executable,
+    checkout: Path | None = None,
+    **more: Any,
 ) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
         run = {"tool": tool, "slide": slide, "cores": cores, "out": out, **more}
         command = [python, str(Path(__file__).with_name("tiling_tools.py")), json.dumps(run, default=str)]
-        done = subprocess.run(command, capture_output=True, text=True)
+        source = {"PYTHONPATH": f"{checkout}:{checkout / 'plugins'}"} if checkout else {}
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | source)
     if done.returncode:
         sys.exit(f"{tool} failed:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])
@@ -69,10 +76,15 @@ def speed(args: argparse.Namespace, scratch: Path) -> None:
         "Decoding only, 1 core": partial(measure, "decode_only", slide, 1, store=store),
         "dgpath, 2 cores": partial(measure, "dgpath_tile", slide, 2, options=options),
     }
-    if args.tiatoolbox_python:
-        extractor = partial(measure, "tiatoolbox_extractor", slide, 2, args.tiatoolbox_python, mpp=args.mpp)
-        runs["TIAToolbox, 1 process"] = partial(extractor, processes=1)
-        runs["TIAToolbox, 2 processes"] = partial(extractor, processes=2)
+    for cores, name in ((1, "1 core"), (2, "2 cores")):
+        if args.before:
+            runs[f"Earlier dgpath, {name}"] = partial(
+                measure, "dgpath_tile", slide, cores, checkout=args.before, options=options
+            )
+        if args.tiatoolbox_python:  # It has no workers of its own, so it gets a process for each core.
+            runs[f"TIAToolbox, {name}"] = partial(
+                measure, "tiatoolbox_extractor", slide, cores, args.tiatoolbox_python, mpp=args.mpp
+            )
     results = defaultdict(list)
     for _ in range(args.rounds):
         for name, run in runs.items():
@@ -87,15 +99,17 @@ def speed(args: argparse.Namespace, scratch: Path) -> None:
         cpu = median(1000 * each["cpu"] / each["patches"] for each in rounds)
         spread, peak = f"{min(rates):.0f}-{max(rates):.0f}", max(each["megabytes"] for each in rounds)
         print(f"{name:30}{rounds[0]['patches']:8}{rate[name]:10.0f}{spread:>14}{cpu:13.2f}{peak:9.0f}")
-    for ours, theirs, target in [
-        ("dgpath, 1 core", "OpenSlide loop, reading only", " (target 2×)"),
-        ("dgpath, 1 core", "OpenSlide loop, storing JPEG", ""),
-        ("Decoding only, 1 core", "OpenSlide loop, reading only", " (the limit)"),
-        ("dgpath, 2 cores", "TIAToolbox, 1 process", " (target 5×)"),
-        ("dgpath, 2 cores", "TIAToolbox, 2 processes", ""),
+    for ours, theirs in [
+        ("dgpath, 1 core", "OpenSlide loop, reading only"),
+        ("dgpath, 1 core", "OpenSlide loop, storing JPEG"),
+        ("Decoding only, 1 core", "OpenSlide loop, reading only"),
+        ("dgpath, 1 core", "TIAToolbox, 1 core"),
+        ("dgpath, 2 cores", "TIAToolbox, 2 cores"),
+        ("dgpath, 1 core", "Earlier dgpath, 1 core"),
+        ("dgpath, 2 cores", "Earlier dgpath, 2 cores"),
     ]:
         if theirs in rate:
-            print(f"{ours} against {theirs}: {rate[ours] / rate[theirs]:.2f}×{target}")
+            print(f"{ours} against {theirs}: {rate[ours] / rate[theirs]:.2f}×")
 
 
 def encodings(args: argparse.Namespace, scratch: Path) -> None:
@@ -125,9 +139,7 @@ def encodings(args: argparse.Namespace, scratch: Path) -> None:
 
 def memory(args: argparse.Namespace, scratch: Path) -> None:
     # Memory grows with the width of the tissue and not with its height, so a thin band across will do.
-    print(
-        f"\nOne worker on 2 cores, generated slides of {args.huge_side:,} px a side (target: under 1,000 MB)"
-    )
+    print(f"\nOne worker on 2 cores, generated slides of {args.huge_side:,} px a side")
     for name, slide in {
         "pyramid": generated(args, args.huge_side, 0.02),
         "single level": generated(args, args.huge_side, 0.02, (1,)),
@@ -157,6 +169,9 @@ def main() -> None:
     parser.add_argument("texture", type=Path, help="a real 40× image whose top left 960 px are tissue")
     parser.add_argument("--only", choices=modes, action="append", help="run this part; repeatable")
     parser.add_argument("--tiatoolbox-python", help="the python of an environment with TIAToolbox")
+    parser.add_argument(
+        "--before", type=Path, help="a checkout of an earlier release, to run beside this one"
+    )
     parser.add_argument("--slides", type=Path, default=Path(tempfile.gettempdir(), "dgpath-benchmark-slides"))
     parser.add_argument("--mpp", type=float, default=0.25, choices=(0.25, 0.5), help="0.25 is level 0")
     parser.add_argument("--side", type=int, default=20_000)

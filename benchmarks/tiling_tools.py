@@ -96,7 +96,7 @@ def tiatoolbox_extractor(run: Run) -> Callable[[], int]:
             min_mask_ratio=0.5,
             within_bound=True,
         )
-        count, processes = len(extractor), run["processes"]
+        count, processes = len(extractor), run["cores"]
 
         def read(part: int) -> None:
             if part:  # A forked process needs a handle of its own.

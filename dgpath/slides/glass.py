@@ -51,11 +51,11 @@ def glass_colour(slide: Slide, overview: np.ndarray, usable: np.ndarray) -> tupl
 def _is_featureless(slide: Slide, places: np.ndarray) -> bool:
     """Faint tissue has the colour of tinted glass. ``places`` are (N, 2), as shares of the scanned area."""
     grains = []
-    for place in places[np.linspace(0, len(places) - 1, 9).astype(int)]:
+    for place in np.random.default_rng(0).choice(places, 9):
         x, y = (slide.bounds[:2] + place * slide.bounds[2:]).astype(int).tolist()
         grey = slide.read_region((x - 16, y - 16), 0, (32, 32)).mean(axis=2)
         grains.append(grey.reshape(16, 2, 16, 2).mean(axis=(1, 3)).std())
-    return bool(np.median(grains) <= _MAX_GRAIN)
+    return bool(sorted(grains)[3] <= _MAX_GRAIN)  # Some will touch tissue or dust.
 
 
 def _neighbourhoods(image: np.ndarray, step: int) -> np.ndarray:

@@ -75,7 +75,10 @@ class _Light:
     def _rim(self, stroke: np.ndarray, colour: np.ndarray, box: tuple[slice, ...]) -> np.ndarray:
         """Ink is out of focus, so a stroke fades out: smooth cells near it with a little of its colour."""
         floor = self._cells.density(self._cells.brightest[:, *box])
-        has_colour = (floor >= colour * _FAINTEST / colour.max() - 0.05).all(axis=0)
+        is_alike = (floor * colour).sum(axis=0) >= 0.97 * np.linalg.norm(colour) * np.linalg.norm(
+            floor, axis=0
+        )
+        has_colour = is_alike & (floor.max(axis=0) >= _FAINTEST)
         is_smooth = floor.sum(axis=0) >= _VEILED * self._own[:, *box].sum(axis=0)
         return has_colour & is_smooth & widest(stroke, 2 * self._window + 1)
 

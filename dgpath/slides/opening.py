@@ -18,6 +18,7 @@ from dgpath.slides.source import Source, UnreadableError, not_supported
 from dgpath.slides.tiff_source import TiffSource
 
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_OPENSLIDE_CODECS = {1, 5, 7, 8, 32946, 33003, 33005}  # none, LZW, JPEG, Deflate and JPEG 2000
 # OpenSlide has one kind of error. These are its words for a sound file that it has no decoder for.
 _UNSUPPORTED = re.compile(r"unsupported|not supported|Attribute \w+ value \d+ != \d+", re.IGNORECASE)
 _DICOM_SYNTAXES = {
@@ -54,16 +55,12 @@ def open_source(path: Path) -> Source:
 def _cause(error: Exception) -> str:
     if isinstance(error, UnreadableError):
         return str(error)
-    if _is_unsupported(error):
+    if isinstance(error, openslide.OpenSlideError) and _UNSUPPORTED.search(str(error)):
         said = str(error)
         for syntax, name in _DICOM_SYNTAXES.items():
             said = re.sub(rf"{syntax}\b", rf"\g<0>, which is {name}", said)
         return str(not_supported(f"its compression or layout ({said})"))
     return f"{getattr(error, 'strerror', None) or f'it is truncated or damaged ({error})'}. Check the file"
-
-
-def _is_unsupported(error: Exception) -> bool:
-    return isinstance(error, openslide.OpenSlideError) and bool(_UNSUPPORTED.search(str(error)))
 
 
 def _open(path: Path) -> Source:
@@ -88,9 +85,10 @@ def _open_tiff(path: Path, vendor: str | None) -> Source:
         pyramid = tiff_layout.pyramid(file)
         pages = [planes[0].keyframe for planes in pyramid]
         is_jpeg = all(page.compression == tifffile.COMPRESSION.JPEG for page in pages)
-        is_for_openslide = vendor == "aperio" or (vendor and is_jpeg and not file.is_ome)
+        is_aperio = vendor == "aperio" and all(page.compression in _OPENSLIDE_CODECS for page in pages)
+        is_for_openslide = is_aperio or (vendor and is_jpeg and not file.is_ome)
         # OpenSlide would take 12 bits in 16 for a dark image.
-        referee = _referee(path) if is_for_openslide and pages[0].bitspersample == 8 else None
+        referee = OpenSlideSource(path) if is_for_openslide and pages[0].bitspersample == 8 else None
         if referee:
             sizes = [(page.imagewidth, page.imagelength) for page in pages]
             same_levels = sizes == [level[:2] for level in referee.levels]
@@ -107,13 +105,3 @@ def _open_tiff(path: Path, vendor: str | None) -> Source:
             source.mpp, source.magnification = (tiff_layout.aperio(file, key) for key in ("MPP", "AppMag"))
         on_failure.pop_all()
         return source
-
-
-def _referee(path: Path) -> OpenSlideSource | None:
-    """None if OpenSlide lacks the file's codec, which imagecodecs may have."""
-    try:
-        return OpenSlideSource(path)
-    except openslide.OpenSlideError as error:
-        if _is_unsupported(error):
-            return None
-        raise

@@ -2,7 +2,7 @@
 
 import imagecodecs
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from dgpath.slides.sampler import PatchGrid
 
@@ -19,13 +19,12 @@ def draw_preview(kept: PatchGrid) -> bytes:
     image.thumbnail((_SIDE, _SIDE), Image.Resampling.BOX)
     corners = kept.coords - kept.slide.bounds[:2]
     zoom = np.tile(np.divide(image.size, kept.slide.bounds[2:]), 2)
-    chosen = Image.new("1", image.size)
-    draw = ImageDraw.Draw(chosen)
-    for box in (np.hstack([corners, corners + kept.patch_size_level0]) * zoom).tolist():
-        draw.rectangle(box, fill=1)
+    boxes = (np.hstack([corners, corners + kept.patch_size_level0]) * zoom).astype(int).clip(0)
+    mask = np.zeros(image.size[::-1], bool)
+    for left, top, right, bottom in boxes.tolist():
+        mask[top : bottom + 1, left : right + 1] = True
     faded = image.convert("L").point(lambda grey: 110 + grey // 2).convert("RGB")
-    pixels = np.array(Image.composite(image, faded, chosen))
-    mask = np.asarray(chosen)
+    pixels = np.array(Image.composite(image, faded, Image.fromarray(mask)))
     around = np.pad(mask, 1)
     pixels[mask & ~(around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:])] = _OUTLINE
     return bytes(imagecodecs.jpeg8_encode(pixels, level=85, subsampling="444"))

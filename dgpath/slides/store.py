@@ -3,7 +3,6 @@
 import json
 import os
 import struct
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -12,6 +11,7 @@ from typing import Annotated, Any, BinaryIO, Literal
 
 import imagecodecs
 import numpy as np
+from imagecodecs import deflate_crc32 as crc32  # zlib's, three times as fast
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from dgpath.errors import InputError
@@ -156,7 +156,7 @@ class PatchStore:
             file.seek(end - length - _CHECKSUM.size)
             checksum, text = file.read(_CHECKSUM.size), file.read(length)
         stated = json.loads(text)
-        if stated["format"] == FORMAT and checksum != _CHECKSUM.pack(zlib.crc32(text)):
+        if stated["format"] == FORMAT and checksum != _CHECKSUM.pack(crc32(text)):
             raise ValueError("the header was changed")
         self._end_of_index = end - length - (_CHECKSUM.size if stated["format"] > 1 else 0)
         return stated
@@ -166,7 +166,7 @@ class PatchStore:
             with self.path.open("rb", buffering=0) as file:
                 for offset, length, *checksum in extents:
                     data = os.pread(file.fileno(), length, offset)
-                    if len(data) != length or (checksum and zlib.crc32(data) != checksum[0]):
+                    if len(data) != length or (checksum and crc32(data) != checksum[0]):
                         raise self._damaged()
                     yield data
         except OSError as error:
@@ -195,7 +195,7 @@ class StoreWriter:
     def finish(self, header: Mapping[str, Any], preview: bytes) -> None:
         sections = {"preview": self._append(preview), "index": self._append(self._index().tobytes())}
         text = json.dumps({"format": FORMAT, "patches": len(self), **header, **sections}).encode()
-        self._append(_CHECKSUM.pack(zlib.crc32(text)) + text + _FOOTER.pack(len(text), _MAGIC))
+        self._append(_CHECKSUM.pack(crc32(text)) + text + _FOOTER.pack(len(text), _MAGIC))
 
     def _index(self) -> np.ndarray:
         rows = np.array(self._rows, _INDEX_TYPE).reshape(-1, 5)
@@ -204,7 +204,7 @@ class StoreWriter:
     def _append(self, data: bytes) -> tuple[int, int, int]:
         start = self._position
         self._position += self._file.write(data)
-        return start, len(data), zlib.crc32(data)
+        return start, len(data), crc32(data)
 
 
 @contextmanager

@@ -173,11 +173,19 @@ class _StoredLevel:
                 raise UnreadableError("it lists fewer tiles than its size needs. Copy or export it again")
         # As in OpenSlide, the photometric tag gives the colour space: a decoder would guess YCbCr.
         self.jpeg_space = None
-        if follow_tags and is_jpeg and self._samples_in_chunk == 3 and page.bitspersample == 8:
+        if (
+            follow_tags
+            and is_jpeg
+            and page.is_tiled
+            and self._samples_in_chunk == 3
+            and page.bitspersample == 8
+        ):
             self.jpeg_space = "RGB" if page.photometric == PHOTOMETRIC.RGB else "YCBCR"
         self.bits = page.bitspersample  # of those stored, the bits in use
         self._decode_chunk = page.decode
         self._palette = page.colormap if page.photometric == PHOTOMETRIC.PALETTE else None
+        if self._palette is not None and np.shape(self._palette)[:-1] != (3,):
+            raise UnreadableError("its palette is damaged. Copy it again")
 
     def extents(self, index: int) -> list[tuple[int, int]]:
         """Offset and length in the file of each chunk of a tile."""
@@ -194,17 +202,12 @@ class _StoredLevel:
     def decode(self, index: int, chunks: list[bytes]) -> np.ndarray:
         """uint8 RGB or RGBA."""
         page = self._page
-        most_pixels = 4 * max(self.tile_width, 16) * max(self.tile_height, 16)
-        if page.compression == COMPRESSION.JPEG and max(map(_jpeg_pixels, chunks)) > most_pixels:
-            raise ValueError("the tile claims to be far larger than a tile")
-        if self.jpeg_space:
-            tile = imagecodecs.jpeg8_decode(
-                chunks[0], tables=page.jpegtables, colorspace=self.jpeg_space, outcolorspace="RGB"
+        if self.jpeg_space:  # The decoder refuses a tile that does not fit `out`.
+            out = np.empty((self.tile_height, self.tile_width, 3), np.uint8)
+            return imagecodecs.jpeg8_decode(
+                chunks[0], tables=page.jpegtables, colorspace=self.jpeg_space, outcolorspace="RGB", out=out
             )
-            if tile.shape[:2] != (self.tile_height, self.tile_width) and page.is_tiled:
-                raise ValueError("the tile has the wrong size")
-        else:
-            tile = self._as_colour(self.samples(index, chunks))
+        tile = self._as_colour(self.samples(index, chunks))
         row, column = divmod(index, self.columns)
         needed = (
             min(self.tile_height, self.height - row * self.tile_height),
@@ -217,6 +220,9 @@ class _StoredLevel:
     def samples(self, index: int, chunks: list[bytes]) -> np.ndarray:
         """(H, W, samples), as stored."""
         page = self._page
+        most_pixels = 4 * max(self.tile_width, 16) * max(self.tile_height, 16)
+        if page.compression == COMPRESSION.JPEG and max(map(_jpeg_pixels, chunks)) > most_pixels:
+            raise ValueError("the tile claims to be far larger than a tile")
         if self._is_raw:
             stored_type = page.dtype.newbyteorder(page.parent.byteorder)
             shape = (-1, self.width, self._samples_in_chunk)

@@ -146,3 +146,19 @@ def test_a_machine_without_slurm(tmp_path, monkeypatch):
 def test_wrong_options(options, message):
     with pytest.raises(InputError, match=message):
         SlurmOptions(**options)
+
+
+def test_a_job_that_is_blocked_is_named_and_not_waited_for_for_ever(slurm, tmp_path, capsys):
+    with pytest.raises(InputError, match=r"no job for .* hours \(PartitionDown\)"):
+        list(cluster(tmp_path, partition="down", blocked_hours=1e-4).map(str, [1, 2]))
+    assert capsys.readouterr().err.count("PartitionDown") == 1
+    assert not in_queue(tmp_path)
+
+
+def test_the_node_grants_the_gpu_that_flags_ask_for(slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    executor = cluster(tmp_path, partition="gpu", gpus=2, sbatch="--gres=gpu:a100:1")
+    (outcome,) = executor.map(
+        lambda _: (os.environ["SLURM_GPUS_ON_NODE"], os.environ["OMP_NUM_THREADS"]), [0]
+    )
+    assert outcome.value == ("1", "3")

@@ -76,3 +76,23 @@ def test_bad_regions(within, tmp_path):
     assert "not readable GeoJSON" in within({"shapes": []}).reason
     with pytest.raises(InputError, match="do not exist"):
         tile_one(tmp_path / "a.svs", regions=tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [{"name": "Ignore*"}, {"name": "Fold* "}, {"names": ["Tumor", "Blurred*"]}, "Artefact*", ["Ink*"]],
+)
+def test_an_ignored_class_is_cut_out_of_the_others_or_of_the_whole_slide(within, stated):
+    ignored = feature(ring(0, 0, 512, 192)) | {"properties": {"classification": stated}}
+    top = cells(128, 128, 384, 192)
+    tumor = feature(ring(0, 0, 256, 512), name="Tumor")
+    assert corners(within([ignored, tumor])) == LEFT_CELLS - top
+    assert corners(within([tumor, ignored], region_classes=["Tumor"])) == LEFT_CELLS - top
+    assert corners(within([ignored])) == SECTION_CELLS - top
+
+
+def test_a_region_frame_excludes_nothing_and_is_tiled_only_by_name(within):
+    frame = feature(ring(0, 0, 512, 256), name="Region*")
+    assert corners(within([frame, LEFT_HALF])) == LEFT_CELLS
+    assert "region_classes=Region*" in within([frame]).reason
+    assert corners(within([frame, LEFT_HALF], region_classes=["Region*"])) == cells(128, 128, 384, 256)

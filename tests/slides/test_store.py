@@ -1,11 +1,16 @@
+import os
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from dgpath import InputError, PatchStore
-from slide_files import section, tile_one, write_slide
+from dgpath import InputError, PatchStore, tile
+from dgpath.files import digest
+from dgpath.slides import content
+from slide_files import damage_tile, section, tile_one, write_slide
 
 
 @pytest.fixture
@@ -41,3 +46,107 @@ def test_a_cut_store_is_refused_and_made_again(slide, length):
     with pytest.raises(InputError, match="not a whole patch store"):
         PatchStore(path)
     assert tile_one(slide).store.read_bytes() == data
+
+
+FORMATS = Path(__file__).parents[1] / "formats"
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("encoding", ["jpeg", "zstd"])
+def test_every_format_opens(version, encoding):
+    store = PatchStore(FORMATS / version / f"{encoding}.patches")
+    store.verify()
+    assert store.coords.tolist() == [[x, y] for y in (0, 16) for x in (0, 16, 32)]
+    expected = np.array([[200, 60 + 20 * index, 180] for index in range(6)])
+    assert np.abs(store.read(range(6)) - expected[:, None, None]).max() <= 2
+
+
+def test_no_changed_byte_goes_unnoticed(tmp_path):
+    data, path = (FORMATS / "v2" / "zstd.patches").read_bytes(), tmp_path / "a.patches"
+    for at in range(len(data)):
+        path.write_bytes(data[:at] + bytes([data[at] ^ (1 << at % 8)]) + data[at + 1 :])
+        with pytest.raises(InputError, match=r"a\.patches"):
+            PatchStore(path).verify()
+
+
+def test_an_edited_store_is_named_when_read_and_made_again_when_tiled(slide):
+    path = tile_one(slide).store
+    data, before = path.read_bytes(), path.stat()
+    opened = PatchStore(path)
+    path.write_bytes(data[:1000] + bytes(20) + data[1020:])  # It still decodes.
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(InputError, match=path.name):
+        opened.read(range(16))
+    assert tile_one(slide).store.read_bytes() == data
+
+
+def test_another_slides_store_in_its_place_is_not_used(slide):
+    path, other = (tile_one(each).store for each in (slide, write_slide(slide.with_name("b.svs"))))
+    data = path.read_bytes()
+    shutil.copy(other, path)
+    assert tile_one(slide).store.read_bytes() == data
+
+
+def forbid(monkeypatch, target):
+    monkeypatch.setattr(target, lambda *_: pytest.fail(f"{target} was called"))
+
+
+def test_a_second_run_reads_neither_the_slide_nor_the_patches(slide, monkeypatch):
+    first = tile_one(slide)
+    forbid(monkeypatch, "dgpath.slides.jobs.content_key")
+    forbid(monkeypatch, "dgpath.PatchStore.verify")
+    assert tile_one(slide) == first
+
+
+def test_a_moved_or_copied_slide_keeps_its_store(slide, tmp_path, monkeypatch):
+    first = tile_one(slide)
+    (tmp_path / "far").mkdir()
+    copy = Path(shutil.copy(slide, tmp_path / "far" / "renamed.svs"))
+    assert tile_one(copy).store.name == first.store.name  # in another output folder
+    slide.unlink()
+    for note in (tmp_path / "out" / "stores" / ".seen").glob("*/*"):
+        note.write_text("damaged too")
+    forbid(monkeypatch, "dgpath.slides.extraction.extract")
+    assert tile(copy, tmp_path / "out", size=64)[0].store == first.store
+
+
+def test_large_slides_are_sampled_only_where_that_is_safe(tmp_path, monkeypatch):
+    monkeypatch.setattr(content, "_READ_WHOLE", 0)
+    monkeypatch.setattr(content, "_BLOCK", 16)
+    monkeypatch.setattr(content, "_BLOCKS", 2)
+    edited = section()
+    edited[300, 300] = 0
+    for codec in (None, "jpeg"):
+        slides = [
+            write_slide(tmp_path / f"{at}.svs", each, codec=codec)
+            for at, each in enumerate([section(), edited])
+        ]
+        assert content.content_key(slides[:1]) != content.content_key(slides[1:])
+
+    # A corrupt download, and then a sound one, which the samples cannot tell apart.
+    path = write_slide(tmp_path / "a.svs")
+    sound_key = content.content_key([path])
+    damage_tile(path, 5, "start")
+    assert content.content_key([path]) == sound_key
+    assert tile_one(path).patches == 12
+    assert tile_one(write_slide(path)).patches == 16
+
+
+# What release 0.1 made of patches of 64 px with each built-in sampler.
+EARLIER_SETTINGS = {
+    "otsu": "16b8b7e4eec83f1f",
+    "random": "a1a443c649ea37b0",
+    "autoencoder": "0a15bb71793432b7",
+}
+
+
+@pytest.mark.parametrize("sampler", EARLIER_SETTINGS)
+def test_a_store_of_the_earlier_release_is_found(slide, sampler):
+    status = slide.stat()
+    key = digest([str(slide), status.st_size, status.st_mtime_ns, None, None, EARLIER_SETTINGS[sampler]])
+    path = slide.parent / "out" / "stores" / key[:2] / f"a-{key}.patches"
+    path.parent.mkdir(parents=True)
+    shutil.copy(FORMATS / "v1" / "jpeg.patches", path)
+    result = tile_one(slide, sampler=sampler)
+    assert (result.store, result.key, result.patches) == (path, key, 6)
+    assert "earlier release" in result.warnings[0]

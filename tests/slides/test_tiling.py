@@ -113,6 +113,35 @@ def test_previews_of_an_earlier_run_are_not_slides(tmp_path):
         assert [result.id for result in tile(tmp_path, tmp_path / out, size=64)] == ["a"]
 
 
+def test_nothing_in_a_folder_is_passed_over_in_silence(tmp_path, capsys):
+    folder = tmp_path / "in"
+    write_slide(tmp_path / "elsewhere" / "linked.svs", section(64))
+    write_slide(folder / "out" / "beside-the-output.svs", section(64))
+    (folder / "link").symlink_to(tmp_path / "elsewhere")
+    (folder / "circle").symlink_to(folder)
+    (folder / "gone.svs").symlink_to(tmp_path / "absent")
+    for name in ("image.ome.zarr/0/0", "_olympus_/stack1/frame_t.ets", "olympus.vsi", "philips.iSyntax"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("?")
+    for name in ("packed.svs.gz", "half.ndpi.part", "new.xyz", "labels.csv"):
+        (folder / name).write_text("?")
+    results = {result.id: result for result in tile(folder, folder / "out", size=16)}
+    assert set(results) == {"linked", "beside-the-output", "gone", "olympus", "philips"}
+    assert all("not supported" in results[name].reason for name in ("olympus", "philips"))
+    (warning,) = (line for line in capsys.readouterr().out.splitlines() if "Not read as slides" in line)
+    assert ": half.ndpi.part, image.ome.zarr, new.xyz, packed.svs.gz." in warning
+
+
+def test_dicom_files_need_no_suffix(real_data, tmp_path):
+    for name in ("IM0001", "IM0002"):
+        shutil.copy(real_data / "slides" / "highdicom_sm_image.dcm", tmp_path / name)
+    assert [result.status for result in tile(tmp_path, tmp_path / "out", level=0, size=16)] in (
+        ["ok"],
+        ["empty"],
+    )
+    assert list(find_slides([tmp_path], skip=tmp_path / "out")) == ["IM0001"]
+
+
 def test_a_dicom_series_is_one_slide(real_data, tmp_path):
     for name in ("1.dcm", "2.dcm"):
         shutil.copy(real_data / "slides" / "highdicom_sm_image.dcm", tmp_path / name)
@@ -200,9 +229,14 @@ def test_a_full_disk_stops_the_run_and_a_rerun_ends_the_same(jobs, tmp_path, mon
     def fail(*_):
         raise OSError(28, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"No space left.*run again"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(InputError, match=r"No space left.*run again") as raised,
+    ):
         patch.setattr(StoreWriter, "finish", fail)
         run(jobs, tmp_path / "out")
+    assert isinstance(raised.value, OSError) and raised.value.errno == 28
+    assert raised.value.filename.startswith(str(tmp_path / "out" / "stores"))
     assert len(stores(tmp_path / "out")) == 1
     run(jobs, tmp_path / "out")
     assert stores(tmp_path / "out") == stores(tmp_path / "clean")
