@@ -15,9 +15,9 @@ class Affine(Transform):
     name = "affine"
 
     degrees: float = option(180.0, "It turns by ± this angle", ge=0, le=180)
-    zoom: float = option(0.15, "Its size is scaled by exp(± this)", search=Uniform(0, 0.3), ge=0, le=1)
-    stretch: float = option(0.1, "Each axis is scaled again by exp(± this)", ge=0, le=1)
-    shift: float = option(0.05, "It moves by ± this share of its side", ge=0, le=0.5)
+    zoom: float = option(0.05, "Its size is scaled by exp(± this)", search=Uniform(0, 0.3), ge=0, le=1)
+    stretch: float = option(0.05, "Each axis is scaled again by exp(± this)", ge=0, le=1)
+    shift: float = option(0.03, "It moves by ± this share of its side", ge=0, le=0.5)
 
     def forward(self, images: Tensor) -> Tensor:
         count = len(images)

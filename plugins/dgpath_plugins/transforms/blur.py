@@ -16,7 +16,7 @@ class Blur(Transform):
     name = "blur"
 
     strength: float = option(
-        1.0,
+        0.5,
         "An image moves by ± this share of the way to its 3 × 3 Gaussian blur",
         search=Uniform(0, 1),
         ge=0,
