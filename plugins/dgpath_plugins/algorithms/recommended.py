@@ -34,8 +34,7 @@ class Recommended(ERM):
     )
     class_offsets: bool = option(True, "Fit an offset to each class's logit on the source validation data")
 
-    def build(self) -> None:
-        self._is_learning = False
+    _is_learning = False
 
     def prepare(self, data: SourceData) -> None:
         self._is_learning = True  # One view is enough for the training curve.
