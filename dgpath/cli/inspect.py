@@ -3,19 +3,9 @@
 import json
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from dgpath.cli import flags
-
-Task = Annotated[str | None, Option(help="classification, regression or survival.", rich_help_panel="Table")]
-TimeColumn = Annotated[str | None, Option(help="Column with the time.", rich_help_panel="Table")]
-EventColumn = Annotated[str | None, Option(help="Column with the event.", rich_help_panel="Table")]
-Where = Annotated[
-    list[str] | None, Option(metavar="COLUMN=A,B", help="Keep these rows.", rich_help_panel="Table")
-]
-Merge = Annotated[
-    list[str] | None, Option(metavar="COLUMN:NEW=A,B", help="Merge values.", rich_help_panel="Table")
-]
 
 
 def command(
@@ -28,11 +18,11 @@ def command(
     slide_column: flags.SlideColumn = None,
     clinical: flags.Clinical = None,
     root: flags.Root = None,
-    task: Task = None,
-    time_column: TimeColumn = None,
-    event_column: EventColumn = None,
-    where: Where = None,
-    merge: Merge = None,
+    task: flags.Task = None,
+    time_column: flags.TimeColumn = None,
+    event_column: flags.EventColumn = None,
+    where: flags.Where = None,
+    merge: flags.Merge = None,
     settings: flags.Set = None,
     plugin: flags.PluginFiles = None,
 ) -> None:

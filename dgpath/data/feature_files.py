@@ -153,6 +153,7 @@ def _describe(path: str, size: int, *times: int) -> Description:
     if not size:
         raise ValueError("it is empty, with 0 bytes")
     with closing(_open(path)) as array:
+        layout: Layout | Literal[False] | None
         layout = None if not array.rows else array.layout() if array.is_layout_quick else False
         folder = _TRIDENT_FOLDER.search(path)
         return Description(array.rows, array.width, array.encoder or (folder[1] if folder else ""), layout)

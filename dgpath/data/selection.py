@@ -124,7 +124,7 @@ def _values(listed: str, texts: pd.Series, rule: str) -> set[str]:
     longest = 1 + max(key.count(",") for key in known)
     # For each piece from the last: the value that starts there and lets the rest be read, and where it ends.
     reading: dict[int, tuple[str, int]] = {len(pieces): ("", 0)}
-    explained = set()
+    explained: set[int] = set()
     for start in reversed(range(len(pieces))):
         for end in range(start + 1, min(start + longest, len(pieces)) + 1):
             text = ",".join(pieces[start:end]).strip()

@@ -6,11 +6,11 @@ import warnings
 import zipfile
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -32,21 +32,39 @@ _HEADER_WITHIN_ROWS = 50
 Rows = Iterable[Sequence[str]]
 
 
-def read_table(path: str | Path, columns: Collection[str] = (), *, others: bool = False) -> pd.DataFrame:
-    """A CSV, TSV or xlsx file as trimmed text, without empty rows, indexed by a spreadsheet's row numbers.
+class _Choice(NamedTuple):
+    """Which columns to return, and how. ``wanted`` has the names of interest by their keys."""
 
-    ``columns`` are the names of interest; they match whatever their case, spaces and punctuation. They pick
-    out the header, and only those found are returned, spelt as given here. Without them every column is
-    returned. With ``others``, so is every column, under its own title. ``attrs["header"]`` holds the
-    file's own header.
+    wanted: dict[str, str]
+    others: bool
+    numbers: Callable[[str], bool] | None = None
+
+
+def read_table(
+    path: str | Path,
+    columns: Collection[str] = (),
+    *,
+    others: bool = False,
+    numbers: Callable[[str], bool] | None = None,
+) -> pd.DataFrame:
+    """A table as trimmed text, without empty rows, indexed by a spreadsheet's row numbers.
+
+    ``attrs["header"]`` holds the file's own header.
+
+    Args:
+        path: A CSV, TSV or xlsx file. The first two may be compressed.
+        columns: The names of interest, which match whatever their case, spaces and punctuation. They pick out
+            the header, and only those found are returned, spelt as given here. Without them, all are.
+        others: Return every column, under its own title.
+        numbers: A column whose name this accepts comes as floats, if every cell is a plain number.
     """
     path = Path(path)
-    wanted = {column_key(name): name for name in columns}
+    choice = _Choice({column_key(name): name for name in columns}, others, numbers)
     try:
         if path.suffix.lower() in (".xls", ".ods"):
             raise InputError(f"dgpath does not read {path.suffix} files. Save {path} as .xlsx or CSV.")
         reader = _read_workbook if path.suffix.lower() in WORKBOOK_SUFFIXES else _read_text
-        return reader(path, wanted, others)
+        return reader(path, choice)
     except OSError as error:
         raise InputError(f"Cannot read {path} ({error.strerror or error}). Check the path.") from error
     except UnicodeDecodeError as error:
@@ -58,10 +76,10 @@ def table_from_frame(frame: pd.DataFrame, columns: Collection[str]) -> pd.DataFr
     _check_size("The table", rows=len(frame))
     rows = ([as_text(value) for value in row] for row in frame.itertuples(index=False, name=None))
     wanted = {column_key(name): name for name in columns}
-    return _collect("the table", [str(name) for name in frame.columns], rows, 1, wanted, True)
+    return _collect("the table", [str(name) for name in frame.columns], rows, 1, _Choice(wanted, others=True))
 
 
-def _read_text(path: Path, wanted: dict[str, str], others: bool) -> pd.DataFrame:
+def _read_text(path: Path, choice: _Choice) -> pd.DataFrame:
     _check_size(path, size=path.stat().st_size)
     with open_unpacked(path, MAX_BYTES) as binary:
         _check_bytes(path, binary)
@@ -71,10 +89,10 @@ def _read_text(path: Path, wanted: dict[str, str], others: bool) -> pd.DataFrame
         if any("\0" in line for line in top):
             raise InputError(f"{path} has NUL bytes, so it is not UTF-8 text. Save it as 'CSV UTF-8'.")
         readings = {separator: [_cells(line, separator) for line in top] for separator in ",\t;|"}
-        separator, at = _find_header(path, readings, wanted)
+        separator, at = _find_header(path, readings, choice.wanted)
         reader = csv.reader(chain(top[at:], file), delimiter=separator, skipinitialspace=True, strict=True)
         try:
-            return _collect(path, next(reader), reader, at + 2, wanted, others)
+            return _collect(path, next(reader), reader, at + 2, choice)
         except csv.Error as error:
             raise InputError(
                 f"{path} has a stray or unclosed quote at or above line {at + reader.line_num} ({error}). "
@@ -104,7 +122,7 @@ def _cells(line: str, separator: str) -> list[str]:
         return []
 
 
-def _read_workbook(path: Path, wanted: dict[str, str], others: bool) -> pd.DataFrame:
+def _read_workbook(path: Path, choice: _Choice) -> pd.DataFrame:
     import openpyxl
 
     def rows(sheet: Any) -> Iterator[list[str]]:
@@ -127,7 +145,7 @@ def _read_workbook(path: Path, wanted: dict[str, str], others: bool) -> pd.DataF
         ):
             shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             tops = {sheet.title: list(islice(rows(sheet), _HEADER_WITHIN_ROWS)) for sheet in shown}
-            title, at = _find_header(path, tops, wanted)
+            title, at = _find_header(path, tops, choice.wanted)
             header = tops[title][at]
             twins = [name for name, top in tops.items() if header in top]
             if len(twins) > 1:
@@ -136,7 +154,7 @@ def _read_workbook(path: Path, wanted: dict[str, str], others: bool) -> pd.DataF
                     "Put the rows in one sheet, and hide or delete the others."
                 )
             return _collect(
-                path, header, islice(rows(book[title]), at + 1, None), at + 2, wanted, others, ragged=True
+                path, header, islice(rows(book[title]), at + 1, None), at + 2, choice, ragged=True
             )
     except InputError:
         raise
@@ -187,49 +205,63 @@ def _collect(
     header: list[str],
     rows: Rows,
     first: int,
-    wanted: dict[str, str],
-    others: bool,
+    choice: _Choice,
     ragged: bool = False,
 ) -> pd.DataFrame:
     header = [name.strip() for name in header]
     _check_printable(source, [first - 1], ["".join(header)])
     places: dict[str, int] = {}
     for place, title in enumerate(header):
-        name = wanted.get(column_key(title)) if wanted else title
+        name = choice.wanted.get(column_key(title)) if choice.wanted else title
         if name and places.setdefault(name, place) != place:
             raise InputError(f"{source} has two columns called '{title}'. Rename or delete one.")
     checked = set(places.values())
-    if others:
-        places = {}
-        seen_titles: Counter[str] = Counter()
-        for place, title in enumerate(header):
-            if title:
-                seen_titles[title] += 1
-                places[title if seen_titles[title] == 1 else f"{title} ({seen_titles[title]})"] = place
+    if choice.others:
+        places = _places_by_title(header)
 
-    columns: list[list[str]] = [[] for _ in places]
-    numbers = array("q")
+    columns: list[Any] = [array("d") if choice.numbers and choice.numbers(name) else [] for name in places]
+    row_numbers = array("q")
     seen: dict[str, str] = {}  # One string for each repeated value keeps a million labels small.
     for block in _blocks(source, header, enumerate(rows, first), ragged):
-        numbers.extend(block)
-        for column, place in zip(columns, places.values(), strict=True):
+        row_numbers.extend(block)
+        for at, place in enumerate(places.values()):
             texts = [row[place].strip() for row in block.values()]
+            if isinstance(columns[at], array):
+                with suppress(ValueError):
+                    columns[at].extend(list(map(float, texts)))
+                    continue
+                columns[at] = list(map(repr, columns[at]))  # A gap or a decimal comma: text after all.
             if place in checked:
                 _check_printable(source, block, texts)
             elif not "".join(texts).isprintable():  # A column of notes must not stop a study.
                 texts = [UNPRINTABLE.sub("\ufffd", text) for text in texts]
-            column.extend(map(seen.setdefault, texts, texts))
+            columns[at].extend(map(seen.setdefault, texts, texts))
         if len(seen) > 50_000:
             seen.clear()
-    index, series = pd.Index(np.array(numbers)), {}
+    index = pd.Index(np.array(row_numbers))
     columns.reverse()
-    for name in places:
-        series[name] = pd.Series(texts := columns.pop(), index, dtype=object)
-        if "'" in "".join(texts):
-            series[name] = unescape(series[name].to_frame("text"))["text"].astype(object)
+    series = {name: _as_series(columns.pop(), index) for name in places}
     table = pd.DataFrame(series, index, copy=False)
     table.attrs["header"] = [title for title in header if title]
     return table
+
+
+def _places_by_title(header: list[str]) -> dict[str, int]:
+    """A second ``note`` is ``note (2)``."""
+    places = {}
+    uses: Counter[str] = Counter()
+    for place, title in enumerate(header):
+        uses[title] += 1
+        if title:
+            places[title if uses[title] == 1 else f"{title} ({uses[title]})"] = place
+    return places
+
+
+def _as_series(cells: Any, index: pd.Index) -> pd.Series:
+    if isinstance(cells, array):
+        return pd.Series(np.asarray(cells), index)
+    texts = pd.Series(cells, index, dtype=object)
+    return unescape(texts.to_frame("text"))["text"].astype(object) if "'" in "".join(cells) else texts
 
 
 def _check_printable(source: Path | str, numbers: Iterable[int], texts: list[str]) -> None:

@@ -119,3 +119,9 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, rows, separat
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=separator).writerows([["path", "label"], *rows])
     assert read_table(path, ["path", "label"]).to_numpy().tolist() == rows
+
+
+def test_chosen_columns_come_as_floats_unless_a_cell_is_no_plain_number(table):
+    path = table("id;p_a;p_b", *["007;0.25;0.75"] * 600, "008;1e-3;0,5")
+    read = read_table(path, numbers=lambda name: name.startswith("p_"))
+    assert read.iloc[[0, -1]].to_numpy().tolist() == [["007", 0.25, "0.75"], ["008", 0.001, "0,5"]]
