@@ -27,7 +27,7 @@ LIBRARIES = ("sklearn.metrics", "lifelines.utils", "torchsurv.metrics.cindex")
 
 
 def write_table(path, rows, classes, seeds):
-    """Two arms at eight sites. Each row is a patient, the dearest case. No ``classes`` means survival."""
+    """Two arms at eight sites. Each id is a patient, the dearest case. No ``classes`` means survival."""
     random, size = np.random.default_rng(0), rows // (2 * seeds)
     samples = pd.DataFrame(
         {"site": random.integers(0, 8, size), "id": [f"slide-{at:07}" for at in range(size)]}

@@ -11,7 +11,7 @@ from dgpath.data.tables import read_table, table_from_frame
 from dgpath.errors import InputError
 from dgpath.evaluation.scoring import scoring_target
 from dgpath.evaluation.studies import PREDICTIONS_FILE, RESULTS_FILE, Study, read_study
-from dgpath.scoring.layouts import HEADER_WORDS, find_layout
+from dgpath.scoring.layouts import HEADER_WORDS, find_layout, may_hold_scores
 from dgpath.scoring.rows import checked_rows
 
 # What CLAM's eval.py and STAMP's cross-validation leave in their folders.
@@ -80,7 +80,7 @@ def _read_file(path: Path, reading: Reading) -> pd.DataFrame:
                 raise InputError(
                     f"Cannot read {path} ({error}). Check the path, or save it as CSV."
                 ) from error
-    return read_table(path, [*HEADER_WORDS, *reading.named.values()], others=True)
+    return read_table(path, [*HEADER_WORDS, *reading.named.values()], others=True, numbers=may_hold_scores)
 
 
 def _from_table(table: pd.DataFrame, name: str, source: str, reading: Reading) -> Input:
@@ -88,7 +88,10 @@ def _from_table(table: pd.DataFrame, name: str, source: str, reading: Reading) -
         raise InputError(f"{source} has no rows below its header. Check that it is the right table.")
     layout = find_layout(list(table.columns), reading.named, source)
     rows = checked_rows(table, layout, source, reading.task, reading.warnings)
-    covariates = table.loc[rows.index, table.columns.difference(list(layout.columns.values()), sort=False)]
+    covariates = table.loc[
+        rows.index,
+        table.columns.difference([*layout.columns.values(), *layout.probabilities.values()], sort=False),
+    ]
     return Input(
         name, source, layout.task, rows, covariates, list(layout.probabilities), layout.numbers_classes
     )

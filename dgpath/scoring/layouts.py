@@ -29,6 +29,11 @@ class Layout:
     risk_sign: float = 1.0
 
 
+def may_hold_scores(title: str) -> bool:
+    """Such columns are read as numbers at once, since as text they take ten times the memory."""
+    return title.startswith("p_") or bool(_SLIDEFLOW.fullmatch(title))
+
+
 def find_layout(titles: Sequence[str], named: Mapping[str, str], source: str) -> Layout:
     """``named`` are the columns that the user chose, by role. ``source`` names the table in messages."""
     by_key = {column_key(title): title for title in reversed(titles)}

@@ -7,6 +7,7 @@ import pandas as pd
 
 from dgpath.data.cells import is_gap, may_be_gap, read_event, read_numbers
 from dgpath.data.cleaning import map_distinct, spelling_key
+from dgpath.data.tables import as_text
 from dgpath.data.wording import counted, quoted, some
 from dgpath.errors import InputError
 from dgpath.scoring.layouts import Layout
@@ -21,7 +22,7 @@ _FEW_VALUES = 10
 def checked_rows(
     table: pd.DataFrame, layout: Layout, source: str, task: str | None, warnings: list[str]
 ) -> pd.DataFrame:
-    """The columns of predictions.csv that ``table`` has. Its probabilities are taken out of it."""
+    """The columns of predictions.csv that ``table`` has."""
     if task and task != layout.task:
         raise InputError(
             f"{source} has the columns of {layout.task}, not of {task}. Check it, or drop --task."
@@ -78,21 +79,20 @@ class _Cells:
 
     def text(self, role: str, optional: bool = False) -> pd.Series:
         title = self.layout.columns[role]
-        texts = self.table[title][self.kept]
+        texts = self._texts(title)
         gaps = texts == "" if role == "id" else map_distinct(texts, is_gap, bool)
         if not optional:
             self._refuse_gaps(gaps, title)
         return texts.mask(gaps, "")
 
     def numbers(self, title: str) -> pd.Series:
-        texts = self.table[title][self.kept]
         try:
-            values = texts.astype(float)
+            values = self.table[title][self.kept].astype(float)
             if np.isfinite(values).all():
                 return values
         except ValueError:
             pass  # The slower reader takes decimal commas, and names the cell that is no number.
-        texts = texts.map(str)
+        texts = self._texts(title)
         self._refuse_gaps(map_distinct(texts, may_be_gap, bool), title)
         try:
             return read_numbers(texts, title)
@@ -120,7 +120,6 @@ class _Cells:
                 title,
                 "which is not a probability. Give numbers from 0 to 1, not logits or per cent.",
             )
-            del self.table[title]  # As text they take ten times the memory.
         probabilities = np.column_stack([columns[f"p_{name}"] for name in names])
         totals = pd.Series(probabilities.sum(1), columns["label"].index)
         if len(wrong := totals[(totals - 1).abs() > min(_ROUNDING * len(names), 0.05)]):
@@ -155,6 +154,10 @@ class _Cells:
             event.isna(), titles["event"], "which is not known. Write 1 for an event and 0 for none."
         )
         return columns | {"event": event.astype(int), "risk": columns["risk"] * self.layout.risk_sign}
+
+    def _texts(self, title: str) -> pd.Series:
+        cells = self.table[title][self.kept]
+        return cells.map(as_text) if cells.dtype.kind == "f" else cells
 
     def _class_names(self, role: str, names: Sequence[str]) -> pd.Series:
         known = {spelling_key(name): name for name in names}
