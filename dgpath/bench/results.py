@@ -51,11 +51,12 @@ def collect(
     finished = sorted(finished, key=lambda run: (order.index(run.arm), run.seed))
     scored = [run for run in finished if run.holdouts]
     held_out, sources = (_gather(scored, f"{name}predictions.csv", target) for name in ("", "source_"))
-    predictions = _with_subgroups(plan, held_out.assign(holdout=held_out["site"]).drop(columns="site"))
+    predictions = held_out.assign(holdout=held_out["site"]).drop(columns="site")
+    by = _add_subgroups(plan, predictions)
     results = {
         "format": RESULTS_FORMAT,
         "command": command,
-        "config": _config(plan),
+        "config": _config(plan) | {"by": by},
         "versions": {"dgpath": dgpath.__version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in _PACKAGES},
         "hardware": _hardware(plan),
@@ -114,15 +115,19 @@ def _gather(runs: list[Run], name: str, target: Target) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=columns)
 
 
-def _with_subgroups(plan: Plan, predictions: pd.DataFrame) -> pd.DataFrame:
-    cohort = plan.study.cohort
+def _add_subgroups(plan: Plan, predictions: pd.DataFrame) -> list[str]:
+    """Give ``predictions`` the columns of ``--by``, and return that flag as it names them there."""
+    cohort, by = plan.study.cohort, []
     key = "id" if plan.study.labels == "patch" and cohort.kind == "patches" else "slide"
+    taken = {*predictions, "site"}
     for text in plan.study.request.options.by:
-        column = parse_by(text, cohort.column_names)[0]
-        if column not in (*predictions, "site"):
-            values = cohort.column(column).groupby(cohort.items[key]).first()
-            predictions[column] = predictions[key].map(values)
-    return predictions
+        column, cuts = parse_by(text, cohort.column_names)
+        # Under --label-column age, the table's own `label` is a covariate.
+        name = f"{column} in the table" if column in taken and column in cohort.covariates else column
+        if name not in taken:
+            predictions[name] = predictions[key].map(cohort.column(column).groupby(cohort.items[key]).first())
+        by.append(text if name == column else name + f":{','.join(map(str, cuts))}" * bool(cuts))
+    return by
 
 
 def _splits(plan: Plan, fold: Fold) -> pd.DataFrame:

@@ -45,7 +45,7 @@ class OpenRows:
     def from_arrays(
         cls, cohort: Cohort, rows: pd.DataFrame, arrays: Mapping[str, list[np.ndarray]], *, pooled: bool
     ) -> "OpenRows":
-        """``arrays`` are the views of whole sites, with a row for each sample or, if ``pooled``, each slide."""
+        """``arrays`` are whole sites' views, with a row for each sample or, if ``pooled``, each slide."""
         whole = cohort.items[cohort.items["site"].isin(list(arrays))]
         if pooled:
             whole, rows = (

@@ -86,8 +86,10 @@ class Units:
         return len(self.starts)
 
     def take(self, which: np.ndarray) -> "Units":
-        taken = (column[which] for column in (self.starts, self.counts, self.labels, self.sites))
-        return Units(self.views, *taken, self.metadata, self.rows[which])  # type: ignore[arg-type, call-arg]
+        columns = {
+            name: getattr(self, name)[which] for name in ("starts", "counts", "labels", "sites", "rows")
+        }
+        return Units(views=self.views, metadata=self.metadata, **columns)
 
     def cells(self) -> Iterator[tuple[int, int, np.ndarray]]:
         """Each site and class, in order, with the indices of its units."""

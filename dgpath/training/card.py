@@ -50,8 +50,10 @@ class ModelCard:
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "ModelCard":
         """The card in a ``model.json``, which may lack later fields or have unknown ones."""
-        geometry = stored.get("geometry") and Geometry(**_known(Geometry, stored["geometry"]))
-        return cls(**_known(cls, stored) | {"geometry": geometry})
+        known = _known(cls, stored)
+        if known.get("geometry"):
+            known["geometry"] = Geometry(**_known(Geometry, known["geometry"]))
+        return cls(**known)
 
     @property
     def is_partly_tuned(self) -> bool:

@@ -44,6 +44,11 @@ def test_survival_ranks_within_sites_and_its_model_predicts_the_same_risks(table
     )
 
 
+def test_the_tables_own_label_can_be_a_subgroup(table, tmp_path):
+    results = study(table, "erm", tmp_path, task="regression", label_column="size", by="label").results
+    assert [group["name"] for group in results["subgroups"][0]["groups"]] == ["normal", "tumor"]
+
+
 def test_an_outcome_that_depends_only_on_the_site_scores_chance(table, tmp_path):
     summary = study(table, "erm", tmp_path, **SURVIVAL | TRAINED | {"time_column": "by_site"}).results[
         "summary"

@@ -1,4 +1,4 @@
-"""Files that release 1 of each format wrote, from synthetic data. Never write v1/ again: add a v2/."""
+"""Files that each version of a format wrote, from synthetic data. Never write a version again."""
 
 import json
 import shutil
@@ -64,6 +64,22 @@ def test_a_frozen_model_opens_and_takes_its_cached_features(v1, north):
     np.testing.assert_allclose(model.predict(north), expected, atol=1e-3)
     features = np.load(next(v1.glob("features/v1/*.npy")))[: len(north)]
     np.testing.assert_allclose(model.predict(features), expected, atol=1e-3)
+
+
+def test_a_study_of_version_2_opens_whole(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("v2") / "study", tmp_path / "study")
+    stored = read_results(folder)
+    assert dgpath.score(folder, tmp_path / "scored", report=False).results["summary"]["erm"][
+        "mean"
+    ] == pytest.approx(stored["summary"]["erm"]["mean"])
+    (run,) = stored["runs"]
+    model, bag = (
+        dgpath.load_model(folder / run["folder"]),
+        np.linspace(-1, 1, 24, dtype=np.float32).reshape(3, 8),
+    )
+    expected = np.loadtxt(Path(__file__).with_name("v2") / "model-on-a-ramp.csv")
+    np.testing.assert_allclose(model.predict_slide(bag), expected, atol=1e-5)
+    assert model.summary and model.card.train["penalty"] == run["penalty"]
 
 
 def make_newer(path):

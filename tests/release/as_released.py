@@ -1,4 +1,4 @@
-"""Run as a script with release 0.1's source on the path: it records that release's API, and stores studies."""
+"""Run as a script with release 0.1 on the path: it records that release's API, and stores studies."""
 
 import inspect
 import json

@@ -29,7 +29,8 @@ def old(tmp_path_factory):
     archive = subprocess.run(["git", "archive", RELEASE], cwd=SCRIPT.parents[2], capture_output=True)
     if archive.returncode:
         pytest.skip("needs the repository's history")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder / "source", filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as source:
+        source.extractall(folder / "source", filter="data")
     paths = os.pathsep.join(str(folder / "source" / name) for name in ("", "plugins", "tests"))
     environment = os.environ | {"PYTHONPATH": paths, "FAIL_AT_STEP": "2"}
     subprocess.run([sys.executable, SCRIPT, folder], env=environment, cwd=folder, check=True)

@@ -9,7 +9,7 @@ _COST_OF_A_MISSING_CLASS = 10
 
 
 class SiteFolds(Protocol):
-    """Whole sites in K folds that each have about a Kth of every class. The folds are the same for every seed."""
+    """Whole sites in K folds with about a Kth of every class each, the same for every seed."""
 
     name = "site-folds"
     check_settings = MappingProxyType({"count": 3})
