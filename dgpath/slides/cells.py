@@ -47,7 +47,7 @@ class Cells:
         self._covered = (min(size[0] * self._side / width, 1), min(size[1] * self._side / height, 1))
         box = (0, 0, overview.shape[1] * self._covered[0], overview.shape[0] * self._covered[1])
         mean = np.asarray(Image.fromarray(overview).resize(size, Image.Resampling.BOX, box))
-        self.mean = np.ascontiguousarray(np.moveaxis(mean, -1, 0))
+        self.mean = np.moveaxis(mean, -1, 0).copy()
         if not usable.all():
             is_usable = Image.fromarray(usable).convert("L").resize(size, Image.Resampling.BOX, box)
             self.mean[:, np.asarray(is_usable) < 255] = np.reshape(glass, (3, 1))
@@ -77,7 +77,7 @@ class Cells:
         if most is not None and len(blocks) > most:
             tops, lefts = np.divmod(blocks, across)
             blocks = np.sort(blocks[np.argsort(self._roughness(tops, lefts) / counts, kind="stable")[:most]])
-        places = [_block(*divmod(block, across), wanted.shape) for block in blocks.tolist()]
+        places = [_block(block // across, block % across, wanted.shape) for block in blocks.tolist()]
         x, y, width, height = self._box
         if min(width, height) < self._side:
             return

@@ -80,7 +80,8 @@ def _search(folder: Path, skip: Path, others: list[Path], above: frozenset[Path]
         ) from error
     if real == skip or {folder / "stores", folder / "slides.csv"} <= set(entries):
         parts |= {folder / name for name in ("masks", "stores", "logs")}
-    subfolders, series = [], set()
+    subfolders: list[Path] = []
+    series = set()
     for path in entries:
         if path in parts:
             continue

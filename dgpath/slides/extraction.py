@@ -14,8 +14,9 @@ from dgpath.slides.options import TileOptions
 from dgpath.slides.preview import draw_preview
 from dgpath.slides.reader import Slide, open_slide
 from dgpath.slides.regions import Regions, read_regions
+from dgpath.slides.resampling import Scale
 from dgpath.slides.sampler import PatchGrid
-from dgpath.slides.scale import Scale, choose_scale
+from dgpath.slides.scale import choose_scale
 from dgpath.slides.store import ENCODERS, StoreWriter, write_store
 
 MAX_POSITIONS = 4_000_000

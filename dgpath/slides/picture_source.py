@@ -17,7 +17,7 @@ class PictureSource(Source):
     def __init__(self, path: Path) -> None:
         try:
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                self._image = Image.open(path, formats=["PNG", "JPEG"])
+                self._image: Image.Image = Image.open(path, formats=["PNG", "JPEG"])
         except Image.DecompressionBombError:
             raise too_large_to_decode("the picture") from None
         try:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from dgpath.plugin.base import Plugin
+from dgpath.slides.resampling import Scale, resize
 
 if TYPE_CHECKING:
     from dgpath.slides.reader import Slide
-    from dgpath.slides.scale import Scale
 
 T = TypeVar("T")
 
@@ -104,8 +104,6 @@ class PatchGrid:
 
     def map_patches(self, work: Callable[[np.ndarray], T], size: int) -> Iterator[T | None]:
         """``work`` on each patch at ``size`` px, or None for one that is damaged or mostly unscanned."""
-        from dgpath.slides.scale import resize  # Not at the top: listing the samplers needs no reader.
-
         level, window = self._scale.level, self._scale.window
         width, height, downsample = self.slide.levels[level]
         corners = (

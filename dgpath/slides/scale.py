@@ -1,31 +1,11 @@
 """Which level to read, and how much of it, for patches of the size and resolution asked for."""
 
-from dataclasses import dataclass
-
-import numpy as np
-from PIL import Image
-
 from dgpath.errors import InputError
 from dgpath.slides.options import TileOptions
 from dgpath.slides.reader import Slide
+from dgpath.slides.resampling import Scale
 
 MAX_WINDOW = 8192
-
-
-@dataclass(frozen=True)
-class Scale:
-    """A patch is ``window`` pixels of ``level``, brought to ``size`` pixels of ``mpp`` µm."""
-
-    level: int
-    downsample: float
-    window: int
-    size: int
-    mpp: float | None
-    warnings: tuple[str, ...] = ()
-
-    @property
-    def size_level0(self) -> int:
-        return round(self.window * self.downsample)
 
 
 def choose_scale(slide: Slide, options: TileOptions, stated_mpp: float | None = None) -> Scale:
@@ -72,16 +52,3 @@ def _window(options: TileOptions, level_mpp: float) -> int:
     return (
         options.size * whole if abs(whole / factor - 1) <= options.tolerance else round(options.size * factor)
     )
-
-
-def resize(patch: np.ndarray, size: int) -> np.ndarray:
-    """A square uint8 RGB patch at ``size`` pixels."""
-    side = len(patch)
-    if side == size:
-        return patch
-    image = Image.fromarray(patch)
-    if side % size == 0:
-        return np.asarray(image.reduce(side // size))
-    # Hamming is the nearest in sharpness to the plain mean above, so sites do not differ by their filter.
-    method = Image.Resampling.HAMMING if side > size else Image.Resampling.BICUBIC
-    return np.asarray(image.resize((size, size), method))

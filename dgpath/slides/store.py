@@ -126,9 +126,6 @@ class PatchStore:
         (data,) = self._parts([self._header.preview])
         return data
 
-    def _section(self, name: str) -> bytes:  # Goes once dgpath/prediction calls `preview`.
-        return self.preview()
-
     def verify(self) -> None:
         """Check every part now. Format 1 has no checksums, and is checked for its layout alone."""
         extents = self._index[np.argsort(self._index[:, 2]), 2:].tolist()

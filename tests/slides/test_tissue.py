@@ -69,6 +69,11 @@ def test_an_image_that_is_all_tissue_is_kept_whole(kept, pale):
     assert kept(pixels, sampler=PLAIN) == cells(0, 0, 512, 256)
 
 
+def test_a_single_black_pixel_is_empty(tmp_path):
+    Image.new("RGB", (1, 1)).save(tmp_path / "a.png")
+    assert tile_one(tmp_path / "a.png", level=0).status == "empty"
+
+
 def test_faint_tissue_alone_and_beside_dark_tissue(kept):
     pixels = section(**FAINT)
     assert kept(pixels) == SECTION_CELLS
