@@ -6,18 +6,25 @@ import numpy as np
 import pandas as pd
 from scipy.cluster.vq import kmeans2
 from scipy.spatial.distance import cdist
+from scipy.special import softmax
 
 _MOST_CANDIDATES = 5000
+_PREDICTION_WEIGHT = 2.0
+
+
+def places_of(coordinates: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """What to cluster by. With the probabilities, each predicted class and the doubtful calls get a label."""
+    return np.column_stack([coordinates, _PREDICTION_WEIGHT * softmax(logits, 1)]).astype(np.float32)
 
 
 def choose_patients(
-    coordinates: np.ndarray, patients: np.ndarray, count: int, random: np.random.Generator, tries: int = 10
+    places: np.ndarray, patients: np.ndarray, count: int, random: np.random.Generator, tries: int = 10
 ) -> np.ndarray:
     """The patient nearest the centre of each of ``count`` k-means clusters, the largest cluster's first.
 
-    ``coordinates`` (N, K) and ``patients`` (N,) have a row for each unit. No label has a say.
+    ``places`` (N, K) and ``patients`` (N,) have a row for each unit. No label has a say.
     """
-    means = pd.DataFrame(coordinates).groupby(patients).mean()
+    means = pd.DataFrame(places).groupby(patients).mean()
     if count >= len(means):
         return means.index.to_numpy()
     means = means.iloc[random.permutation(len(means))[: max(_MOST_CANDIDATES, count)]]

@@ -52,9 +52,9 @@ def rehearse(
     tables = [table("", 0, 0, np.zeros(len(rows), bool), scored.logits[:0])]
     if (sources := SourceSummary.find(model)) is None:
         return tables[0]
-    coordinates = sources.space.coordinates(scored.descriptors)
+    places = sources.places(scored.descriptors, scored.logits)
     for count in (count for count in counts if count < len(set(patients))):
-        is_chosen = np.isin(patients, choose_patients(coordinates, patients, count, stream(seed, "to label")))
+        is_chosen = np.isin(patients, choose_patients(places, patients, count, stream(seed, "to label")))
         known, rest = is_chosen & (target.strata(rows) >= 0), ~is_chosen
         # The adapters are handed these rows alone, so the labels that they are scored on cannot reach them.
         site = NewSite.of(rows[known], scored.descriptors[known], scored.logits[known], sources, target)

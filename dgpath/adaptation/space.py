@@ -42,8 +42,13 @@ class SourceSpace:
     @cached_property
     def projection(self) -> np.ndarray:
         """(D, K): what `coordinates` multiplies the centred descriptors by."""
-        stretch = 1 / (self.variances + _RIDGE * self.width)
-        return self.axes / self.scale[:, None] * np.sqrt(stretch / (stretch @ self.variances or 1.0))
+        return self.axes / self.scale[:, None] * self.stretch
+
+    @property
+    def stretch(self) -> np.ndarray:
+        """(K,): `coordinates` over `along_axes`."""
+        squares = 1 / (self.variances + _RIDGE * self.width)
+        return np.sqrt(squares / (squares @ self.variances or 1.0))
 
     def along_axes(self, descriptors: np.ndarray) -> np.ndarray:
         """(N, K) places on the axes, which have the ``variances`` in the sources."""

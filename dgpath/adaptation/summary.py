@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
+from dgpath.adaptation.choice import places_of
 from dgpath.adaptation.familiarity import measure_familiarity
 from dgpath.adaptation.patients import PatientHashes, patients_of
+from dgpath.adaptation.probe import compare_with_probe, fit_probe
 from dgpath.adaptation.space import SourceSpace
-from dgpath.adaptation.trust import UNREHEARSED, logit_spread, rehearse_trust
+from dgpath.adaptation.trust import UNREHEARSED, rehearse_trust
 from dgpath.errors import InputError
 from dgpath.targets import Target
 
@@ -40,7 +42,9 @@ class SourceSummary:
         highest_share: That share at the source site where it was highest.
         class_shares: The share of each class, or of each bin of another target.
         trust: From 0 to 1, how likely a new site is to gain from its labels, as rehearsed on the sources.
-        temperature: How many times wider the model's logits are than those of the rehearsal.
+        probe: (K + 1, classes), a lightly penalised linear model on the coordinates, with its bias last.
+        temperature: How many times wider the model's logits are than the probe's.
+        is_underfitted: Whether the model fits its sources less closely than the probe does.
     """
 
     space: SourceSpace
@@ -49,7 +53,9 @@ class SourceSummary:
     highest_share: float
     class_shares: np.ndarray
     trust: float
+    probe: np.ndarray
     temperature: float
+    is_underfitted: bool
 
     @classmethod
     def of(cls, model: Model) -> Self:
@@ -76,16 +82,21 @@ class SourceSummary:
                 f"This model has no summary of its sources: it was trained on fewer than {_LEAST_PATIENTS} "
                 "patients. It still predicts. For a summary, train it on more."
             )
-        numbers = ("threshold", "expected_share", "highest_share", "trust", "temperature")
+        numbers = ("threshold", "expected_share", "highest_share", "trust", "temperature", "is_underfitted")
         return cls(
             SourceSpace(*(arrays[name] for name in SourceSpace.__dataclass_fields__)),
             class_shares=arrays["class_shares"],
+            probe=arrays["probe"],
             **{name: arrays[name].item() for name in numbers},
         )
 
     def distances(self, descriptors: np.ndarray) -> np.ndarray:
         """How far each of (N, D) ``descriptors`` lies from the sources. Beyond 1 it is unfamiliar."""
         return self.space.distances(descriptors) / max(self.threshold, 1e-6)
+
+    def places(self, descriptors: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """What a new site's units are clustered by, to choose whom to label."""
+        return places_of(self.space.coordinates(descriptors), logits / self.temperature)
 
 
 def summarise_sources(
@@ -107,9 +118,13 @@ def summarise_sources(
     owners = pd.factorize(patients_of(rows))[0]
     if len(np.unique(owners)) >= _LEAST_PATIENTS and scored.descriptors.shape[1]:
         descriptors = np.ascontiguousarray(scored.descriptors[kept], np.float32)
-        values |= _remember(descriptors, target.strata(rows), pd.factorize(rows["site"])[0], owners, target)
-        ratio = logit_spread(scored.logits[kept]) / max(values.pop("spread"), 1e-6)
-        values["temperature"] = np.clip(ratio, 0.25, 20) if np.isfinite(ratio) else 1.0
+        strata = target.strata(rows)
+        values |= _remember(descriptors, strata, pd.factorize(rows["site"])[0], owners, target)
+        probed, values["temperature"], values["is_underfitted"] = values.pop("probed"), 1.0, False
+        if target.width > 1:
+            values["temperature"], values["is_underfitted"] = compare_with_probe(
+                scored.logits[kept], probed, strata
+            )
     return {name: np.array(value, order="C", ndmin=1) for name, value in values.items()}
 
 
@@ -148,8 +163,14 @@ def _remember(
         space = SourceSpace.of(descriptors, patients.max() + 1)
         shares = np.bincount(strata, minlength=len(target.stratum_names)) / len(strata)
         values = asdict(space) | measure_familiarity(descriptors, sites, patients)._asdict()
-        values |= {"class_shares": shares, **UNREHEARSED._asdict()}
-        if target.width > 1:  # The correction that is rehearsed is one of classes' logits.
-            values |= rehearse_trust(space, descriptors, strata, shares, sites, patients)._asdict()
+        coordinates = space.coordinates(descriptors)
+        probe = fit_probe(space, coordinates, strata, len(shares))
+        values |= {"class_shares": shares, "probe": probe, "probed": coordinates @ probe[:-1] + probe[-1]}
+        # The correction that is rehearsed is one of classes' logits.
+        values["trust"] = (
+            rehearse_trust(space, descriptors, strata, shares, sites, patients)
+            if target.width > 1
+            else UNREHEARSED
+        )
         _remembered[key] = values
     return _remembered[key]

@@ -77,11 +77,11 @@ def check_site(
     given = find_inputs(request, data, out)
     with staged(out) as stage:
         inputs = prepare_inputs(request, given)
-        units, coordinates = _measure(request, inputs, sources)
+        units, places = _measure(request, inputs, sources)
         is_ok = inputs.items["status"] == "ok"
         warn_of_files(console, inputs.items)
         warnings = seen_patients(model, inputs.items[is_ok])
-        chosen = choose_patients(coordinates, patients_of(units), suggest, stream(0, "to label"))
+        chosen = choose_patients(places, patients_of(units), suggest, stream(0, "to label"))
         check = SiteCheck(
             folder=out,
             unit=model.card.labels,
@@ -124,11 +124,11 @@ def _refuse_to_overwrite(out: Path) -> None:
 
 
 def _measure(request: Request, inputs: Inputs, sources: SourceSummary) -> tuple[pd.DataFrame, np.ndarray]:
-    """Each unit's row with its distance and its place in the picture, and its coordinates."""
+    """Each unit's row with its distance and its position in the picture, and what it is clustered by."""
     model, space, names, pieces = request.model, sources.space, [], []
     scorer = Scorer(model, inputs, model.card.labels)
     for group in scorer.groups(request.console):
-        values, _, descriptors = group.scored
+        values, logits, descriptors = group.scored
         names.append(group.names)
         # Descriptors are not kept: a site may have millions of patches, each thousands wide.
         pieces.append(
@@ -136,10 +136,10 @@ def _measure(request: Request, inputs: Inputs, sources: SourceSummary) -> tuple[
                 values,
                 sources.distances(descriptors),
                 space.along_axes(descriptors)[:, :2].copy(),
-                space.coordinates(descriptors).astype(np.float32),
+                sources.places(descriptors, logits),
             )
         )
-    values, distances, along, coordinates = map(np.concatenate, zip(*pieces, strict=True))
+    values, distances, along, places = map(np.concatenate, zip(*pieces, strict=True))
     along = along / np.sqrt(space.variances[:2].clip(1e-12))
     units = scorer.rows(names).assign(
         distance=distances.round(4),
@@ -148,7 +148,7 @@ def _measure(request: Request, inputs: Inputs, sources: SourceSummary) -> tuple[
         first_axis=along[:, 0],
         second_axis=along[:, 1] if along.shape[1] > 1 else 0.0,
     )
-    return units, coordinates
+    return units, places
 
 
 def _manifest(inputs: Inputs, is_ok: pd.Series, chosen: np.ndarray, target: Target) -> pd.DataFrame:

@@ -9,10 +9,12 @@ from scipy.spatial.distance import mahalanobis
 from scipy.special import log_softmax, softmax
 from scipy.stats import binomtest
 from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression
 
 from dgpath.adaptation.choice import choose_patients
 from dgpath.adaptation.correction import fit_correction
 from dgpath.adaptation.patients import PatientHashes
+from dgpath.adaptation.probe import PENALTY, fit_probe
 from dgpath.adaptation.space import SourceSpace
 from dgpath.adaptation.summary import SourceSummary, summarise_sources
 from dgpath.errors import InputError
@@ -51,6 +53,20 @@ def test_the_correction_and_its_evidence_equal_a_direct_solution():
     )
     laplace = -best.fun - np.linalg.slogdet(np.eye(15) + looseness * hessian)[1] / 2
     assert found.log_odds == pytest.approx(laplace + loss(np.zeros(15)), abs=1e-2)
+
+
+def test_the_probe_is_ridge_logistic_regression():
+    random = np.random.default_rng(0)
+    labels = random.choice(3, 200, p=[0.6, 0.3, 0.1])
+    sources = random.normal(size=(200, 30)) + 0.8 * np.eye(30)[labels]
+    space = SourceSpace.of(sources, 200)
+    probe, standard = (
+        fit_probe(space, space.coordinates(sources), labels, 3),
+        (sources - space.mean) / space.scale,
+    )
+    reference = LogisticRegression(C=1 / (200 * 30 * PENALTY), class_weight="balanced").fit(standard, labels)
+    found = softmax(space.coordinates(sources) @ probe[:-1] + probe[-1], 1)
+    assert found == pytest.approx(reference.predict_proba(standard), abs=0.02)
 
 
 def test_distances_are_mahalanobis_under_probabilistic_pca():
