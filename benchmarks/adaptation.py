@@ -8,6 +8,7 @@ and the rest are predicted before and after. `--other` is a cohort that the mode
 
 import argparse
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,7 @@ def main() -> None:
     parser.add_argument("--adapter", default="anchored,refit,prototypes")
     parser.add_argument("--study", type=json.loads, default={}, help="keywords of run_study, as JSON")
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", "y_pred contains classes not in y_true")  # A site may lack a class.
 
     items = dgpath.load_cohort(options.data).items
     owners = items["patient"].where(items["patient"] != "", items["id"])

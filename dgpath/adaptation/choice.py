@@ -28,7 +28,7 @@ def choose_patients(
     if count >= len(means):
         return means.index.to_numpy()
     means = means.iloc[random.permutation(len(means))[: max(_MOST_CANDIDATES, count)]]
-    points = means.to_numpy()
+    points = means.to_numpy(float)
     starts = [random.choice(points, count, replace=False) for _ in range(tries)]
     with warnings.catch_warnings(action="ignore"):  # An empty cluster still gets a patient below.
         centres = [kmeans2(points, start, minit="matrix")[0] for start in starts]
@@ -36,5 +36,6 @@ def choose_patients(
     chosen: list[int] = []
     for cluster in np.argsort(-np.bincount(distances.argmin(1), minlength=count), kind="stable"):
         distances[chosen, cluster] = np.inf
-        chosen.append(int(distances[:, cluster].argmin()))
+        # Both patients of a cluster of two are equally near, and rounding must not decide between them.
+        chosen.append(int((distances[:, cluster] <= distances[:, cluster].min() * 1.001).argmax()))
     return means.index.to_numpy()[chosen]

@@ -36,7 +36,7 @@ def has_truth(rows: pd.DataFrame, target: Target) -> pd.Series:
 
 def unknown_classes(rows: pd.DataFrame, target: Target) -> list[str]:
     """The labels of labelled ``rows`` that the model cannot predict."""
-    return rows["label"][target.strata(rows) < 0].unique().tolist()
+    return rows[target.columns[0]][target.strata(rows) < 0].unique().tolist()
 
 
 def score_labelled(console: Console, table: pd.DataFrame, target: Target, unit: str, path: Path) -> bool:

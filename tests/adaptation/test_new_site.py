@@ -181,7 +181,12 @@ def test_predict_gives_a_studys_own_rows_for_each_target_and_for_patients(study_
     }
     dgpath.predict(model, new_site, tmp_path, **flags.get(name, {}))
     expected, found = (
-        read_csv(each / "predictions.csv", TEXT).set_index("id").sort_index()
+        read_csv(
+            each / "predictions.csv",
+            ["id", "patient", "slide", "site", *["label", "predicted"] * (name == "patient")],
+        )
+        .set_index("id")
+        .sort_index()
         for each in (study.folder, tmp_path)
     )
     shared = found.columns.drop("site")
@@ -190,9 +195,7 @@ def test_predict_gives_a_studys_own_rows_for_each_target_and_for_patients(study_
     scores = json.loads((tmp_path / "scores.json").read_bytes())
     assert scores["score"] == pytest.approx(study.results["runs"][0]["metrics"][scores["metric"]], abs=1e-4)
     if name == "regression":
-        assert scores["score"] == pytest.approx(
-            mean_absolute_error(found["label"].astype(float), found["predicted"].astype(float))
-        )
+        assert scores["score"] == pytest.approx(mean_absolute_error(found["label"], found["predicted"]))
 
 
 @pytest.mark.parametrize("task", ["regression", "survival"])

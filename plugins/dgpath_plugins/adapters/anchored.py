@@ -1,6 +1,5 @@
-import numpy as np
 import torch
-from scipy.special import expit, log_softmax, logit
+from scipy.special import expit, logit
 from torch import Tensor
 
 from dgpath import LinearAdapter, NewSite, fit_correction, option
@@ -32,18 +31,16 @@ class Anchored(LinearAdapter):
     def fit(self, site: NewSite) -> None:
         sources = site.sources
         coordinates, logits = sources.space.coordinates(site.descriptors), site.logits / sources.temperature
+        trust = sources.trust if self.trust is None else self.trust
         # A heavy penalty guards against unknown sites, and with local labels less of it is needed.
-        share = self.relaxation * sources.is_underfitted
+        share = self.relaxation if sources.is_underfitted and trust else 0.0
         weight, bias = share * sources.probe[:-1], share * sources.probe[-1]
         start = (1 - share) * logits + coordinates @ weight + bias
         found = fit_correction(coordinates, start, site.labels, site.weights, self.looseness)
-
-        gains = (log_softmax(start, 1) - log_softmax(logits, 1))[np.arange(len(start)), site.labels]
-        trust = sources.trust if self.trust is None else self.trust
-        needed = expit(logit(trust) + found.log_odds + site.weights @ gains)
-        scale = sources.temperature * needed
-        self.kept.fill_(1 - needed * share)
-        self.set_head(sources, scale * (weight + found.weight), scale * (bias + found.bias))
+        needed = expit(logit(trust) + found.log_odds)
+        weight, bias = weight + needed * found.weight, bias + needed * found.bias
+        self.kept.fill_(1 - share)
+        self.set_head(sources, sources.temperature * weight, sources.temperature * bias)
 
     def forward(self, descriptors: Tensor, logits: Tensor) -> Tensor:
         return self.kept * logits + self.head(descriptors)
