@@ -6,6 +6,7 @@ import torch
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 from sklearn.linear_model import Ridge
+from sklearn.metrics import log_loss
 from sklearn.utils.class_weight import compute_sample_weight
 
 from dgpath import load_model
@@ -51,7 +52,7 @@ def test_every_subset_and_penalty_equals_a_direct_ridge(size, width):
 
 
 def test_the_model_is_the_mean_of_heads_calibrated_on_left_out_sites():
-    model, data = trained(*cohort(300), penalties=[1, 10])
+    model, data = trained(*cohort(300), penalties=[1, 10], tolerance=9)
     sample = data.training_sample(1000)
     labels, sites = sample.labels.numpy(), sample.sites.numpy()
     queries = model.scaler(torch.from_numpy(cohort(50, seed=1)[0]))
@@ -74,6 +75,22 @@ def test_the_model_is_the_mean_of_heads_calibrated_on_left_out_sites():
         )
     expected = np.exp(log_softmax(np.mean(heads, 0), 1))
     np.testing.assert_allclose(model.algorithm(queries).logits.exp(), expected, atol=0.015)
+
+
+def test_a_faint_signal_under_loud_noise_drops_strong_penalties_and_the_quadratic_term():
+    def draw(seed):
+        features, labels, sites = cohort(400, width=40, gap=0, classes=2, seed=seed)
+        features[:, 0] += 4 * labels
+        loudness = np.r_[1, np.geomspace(1, 30, 39)]
+        return (
+            np.float32(features * loudness @ np.random.default_rng(9).normal(size=(40, 100))),
+            labels,
+            sites,
+        )
+
+    features, labels, _ = draw(1)
+    chosen, every = (trained(*draw(0), **options)[0].predict(features) for options in ({}, {"tolerance": 99}))
+    assert log_loss(labels, chosen) < 0.8 * log_loss(labels, every)
 
 
 @pytest.mark.parametrize("gap", [0, 1.5])

@@ -1,5 +1,7 @@
 """Turn scores into logits that hold at a new site, from scores on source sites that were left out."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +9,14 @@ from torch import Tensor
 FOLDS = 5
 _LEAST_SHARE_KEPT = 0.2
 _LEAST_SPREAD = 1e-3  # Scores that vary less hold only rounding.
+
+
+class Calibration(NamedTuple):
+    """``slope · (scores − offsets)`` are logits for equally common classes, with this mean ``loss``."""
+
+    slope: Tensor
+    offsets: Tensor
+    loss: Tensor
 
 
 def calibration_folds(labels: Tensor, sites: Tensor, patients: Tensor) -> Tensor:
@@ -22,8 +32,8 @@ def calibration_folds(labels: Tensor, sites: Tensor, patients: Tensor) -> Tensor
     return folds.masked_fill(_starves_its_class(folds, labels), FOLDS)
 
 
-def calibrate(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """A slope and offsets (classes,), so that ``slope · (scores − offsets)`` are logits for equal classes.
+def calibrate(scores: Tensor, labels: Tensor) -> Calibration:
+    """Fit to the ``scores`` (N, classes) of rows that were left out.
 
     The offsets give every class the same mean score. Without them, a class that few sites have scores too
     low at any other.
@@ -37,7 +47,7 @@ def calibrate(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     truth = weights * (counts * F.one_hot(labels) + 1) / (counts + classes)
     slopes = torch.logspace(-2, 1.5, 100) / centred.square().mean().sqrt().clamp_min(_LEAST_SPREAD)
     likelihoods = torch.stack([(truth * (slope * centred).log_softmax(1)).sum() for slope in slopes])
-    return slopes[likelihoods.argmax()], offsets
+    return Calibration(slopes[likelihoods.argmax()], offsets, -likelihoods.max())
 
 
 def _dealt(groups: Tensor, order: Tensor) -> Tensor:
