@@ -46,7 +46,7 @@ def scale(scratch: Path) -> None:
         folders = "--out", scratch / f"out{count}", "--cache", scratch / f"cache{count}"
         seconds.append(bench("--data", manifest, "--algo", "erm", *folders).seconds)
     print(
-        f"900 and 9,000 synthetic bags: {seconds[0]:.1f} and {seconds[1]:.1f} s ({seconds[1] / seconds[0]:.1f}×)"
+        f"900 and 9,000 bags: {seconds[0]:.1f} and {seconds[1]:.1f} s ({seconds[1] / seconds[0]:.1f}×)"
     )
 
 

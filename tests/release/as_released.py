@@ -51,7 +51,7 @@ def surface():
                 if getattr(function, "__module__", "").startswith("dgpath") and inspect.isfunction(function):
                     arguments = inspect.signature(function).parameters.values()
                     found |= {
-                        f"{name}.{key}({each.name} at {at if each.kind == each.POSITIONAL_OR_KEYWORD else '*'})"
+                        f"{name}.{key}({each.name}, {at * (each.kind == each.POSITIONAL_OR_KEYWORD)})"
                         for at, each in enumerate(arguments)
                     }
     for name, command in typer.main.get_command(app).commands.items():
