@@ -98,7 +98,8 @@ def load_study(request: Request, data: Any = None) -> Study:
     for adapter in adapters:
         adapter.require(TARGETS[cohort.task].of(cohort.items))
 
-    arms, warnings = resolve_arms(request, Data.of(cohort, options.labels)), []
+    arms = resolve_arms(request, Data.of(cohort, options.labels))
+    warnings: list[str] = []
     for arm in arms:
         check_arm(arm, cohort, labels, options)
         if protocol.name == "each-site":

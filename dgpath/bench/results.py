@@ -89,7 +89,7 @@ def collect(
     }
     results = score_study(results, predictions, sources)
     if adapted is not None:
-        metric = study.request.options.metric
+        metric = study.request.options.metric or target.verdict_metrics[0]
         results["local_labels"] = summarise_rehearsals(adapted, metric, target) if len(adapted) else []
         tables["local_labels.csv"] = adapted
     return Collected(results, tables, _sample_patches(plan, target))
