@@ -76,7 +76,9 @@ def embedding_sheets(
     for titles in in_parts(list(files), PANELS_A_SHEET // 2, step=1):
         points = pd.concat(_points(files[title], umap_cache).assign(model=title) for title in titles)
         points = points.reset_index(drop=True)
-        labels = dict.fromkeys([*results["cohort"]["classes"], *points["label"].unique()])
+        labels = results["cohort"]["classes"]
+        if not points["label"].isin(labels).all():
+            labels = sorted(points["label"].unique())  # Each fold bins a number by its own sources.
         classes = {name: colour_and_marker(index) for index, name in enumerate(labels)}
         site_keys, sites = _site_keys(points, results["cohort"]["counts"])
         sheet = Sheet(points)

@@ -133,22 +133,24 @@ def group_label(subgroups: dict[str, Any], group: dict[str, Any]) -> str:
 
 
 def local_labels(results: dict[str, Any]) -> Listing:
-    scale = Scale.of(results)
+    scale, records = Scale.of(results), results.get("local_labels") or []
     rows = [
         [
-            *(row["algo"], row["adapter"], whole(row["patients"])),
+            *(row["algo"], row["adapter"], whole(row["patients"]), whole(row.get("samples"))),
             *(scale.score(row["before"]), scale.score(row["after"])),
             *(scale.difference(row["delta"]), scale.span(row)),
         ]
-        for row in results.get("local_labels") or []
+        for row in records
     ]
+    sites = {site for row in records for site in row.get("sites", [])}
+    where = f"each of {counted(len(sites), 'held-out site')}" if len(sites) > 1 else "the held-out site"
     return Listing(
-        f"{scale.title} before and after adapting with local labels",
-        ["Arm", "Adapter", "Labelled", "Before", "After", "Change", INTERVAL],
+        f"{scale.title} before and after adapting with local labels, pooled",
+        ["Arm", "Adapter", "Labelled", "Scored", "Before", "After", "Change", INTERVAL],
         rows,
         text_columns=2,
-        note="Labelled: patients at each held-out site. Before and after are scored on the same patients, "
-        "none of whom was labelled, so the interval is paired.",
+        note=f"Labelled: patients at {where}. Scored: {count_title(results).lower()} of the other patients, "
+        "the same before and after, so the interval is paired.",
     )
 
 
@@ -160,7 +162,14 @@ def cohort_by_site(results: dict[str, Any]) -> Listing:
     for row in sources_only:
         row[0] += "†"
     note = "† Not held out, so not scored." if sources_only else ""
-    return Listing(f"{count_title(results)} by site", header, shown[:-1], shown[-1:], note=note)
+    label = wording.column_name(results, "label")
+    return Listing(
+        f"{count_title(results)} by site{f' and {label}' if label else ''}",
+        header,
+        shown[:-1],
+        shown[-1:],
+        note=note,
+    )
 
 
 def cohort_counts(results: dict[str, Any]) -> list[list[Any]]:

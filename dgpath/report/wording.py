@@ -33,6 +33,11 @@ def reference_arm(results: dict[str, Any]) -> str:
     return next(arm["name"] for arm in results["arms"] if not arm["baselines"])
 
 
+def column_name(results: dict[str, Any], role: str) -> str | None:
+    """What the user's table calls its ``role`` column, if they named one."""
+    return results["config"].get("table", {}).get(f"{role}_column")
+
+
 def seed_count(results: dict[str, Any]) -> int:
     return len({run["seed"] for run in results["runs"]})
 
@@ -171,6 +176,10 @@ def caveats(results: dict[str, Any]) -> list[str]:
         note if len(arms) == len(results["comparisons"]) else f"{listed(arms)}: {note}"
         for note, arms in concerned.items()
     ]
+    if results["config"].get("protocol", {}).get("name") == "split-column":
+        notes.append(
+            "The table's own split is used: a site that has training rows too is not an unseen site."
+        )
     if failures := results["failures"]:
         arms = listed(failure["algo"] for failure in failures)
         notes.append(f"{counted(len(failures), 'run')} failed ({arms}).")

@@ -106,10 +106,12 @@ def test_subgroups_are_marked_exploratory_and_local_labels_have_intervals():
     results, predictions, source = fake_study(by=["age:60"])
     predictions["age"] = 50 + predictions["id"].str.split("-").str[-1].astype(int)
     local = {"algo": "erm", "adapter": "refit", "patients": 10, "before": 0.8, "after": 0.875, "delta": 0.075}
-    _, text = printed((results, predictions, source), local_labels=[local | {"low": 0.01, "high": 0.14}])
+    _, text = printed(
+        (results, predictions, source), local_labels=[local | {"samples": 95, "low": 0.01, "high": 0.14}]
+    )
     assert (cells(text, "age < 60")[:2], cells(text, "age ≥ 60")[:2]) == (["erm", "40"], ["erm", "80"])
     assert "(exploratory)" in text
-    assert re.search(r"erm +refit +10 +80.0 +87.5 +\+7.5 +\+1.0 to \+14.0", text)
+    assert re.search(r"erm +refit +10 +95 +80.0 +87.5 +\+7.5 +\+1.0 to \+14.0", text)
 
 
 def test_no_difference_is_shown_as_zero_and_no_zero_has_a_sign():

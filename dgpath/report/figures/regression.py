@@ -26,7 +26,7 @@ def predicted_against_true(results: dict[str, Any], rows: pd.DataFrame) -> Itera
     rows = rows.astype(dict.fromkeys(columns, float))
     low, high = rows[columns].min().min(), rows[columns].max().max()
     pad = 0.04 * (high - low) or 1.0
-    what = results["config"].get("label_column") or "value"
+    what = wording.column_name(results, "label") or "value"
     for arm in featured_arms(results):
         summary = results["summary"][arm]
         points = rows[rows["algo"] == arm].groupby(["algo", "holdout", "id"], as_index=False)[columns].mean()

@@ -137,9 +137,7 @@ def _sheets(results: dict[str, Any], panels: list[_Panel], note: str, absent: st
             unit_square(axes)
             for arm, curve in panel.curves.items():
                 axes.plot(curve.false, curve.true, clip_on=False, zorder=3, **styles[arm])
-            corner_key(
-                axes, [(_area(curve), styles[arm]) for arm, curve in panel.curves.items()], "lower right"
-            )
+            _corner_key(axes, [(_area(curve), styles[arm]) for arm, curve in panel.curves.items()])
         sheet.note(f"{note}; {wording.over_seeds(results)}.{absent}{left_out_note(results)}")
         yield sheet
 
@@ -170,11 +168,14 @@ def unit_square(axes: Axes) -> None:
     )
 
 
-def corner_key(axes: Axes, entries: list[tuple[str, dict[str, Any]]], corner: str) -> None:
+def _corner_key(axes: Axes, entries: list[tuple[str, dict[str, Any]]]) -> None:
     axes.legend(
         [Line2D([], [], **style) for _, style in entries],
         [text for text, _ in entries],
-        loc=corner,
+        loc="lower right",
+        frameon=True,
+        edgecolor="none",
+        framealpha=0.85,
         fontsize=SMALL,
         handlelength=1.7,
         handletextpad=0.4,

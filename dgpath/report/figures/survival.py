@@ -90,10 +90,10 @@ def _sheet(results: dict[str, Any], arm: str, panels: Sequence[tuple[str, pd.Dat
     sheet, curves = Sheet(pd.DataFrame(), arm), []
     sheet.legend(_GROUPS)
     titles = [
-        (name, f"n = {whole(len(patients))}, {counted(int(patients['event'].sum()), 'event')}")
+        (name, f"{counted(len(patients), 'patient')}, {counted(int(patients['event'].sum()), 'event')}")
         for name, patients in panels
     ]
-    column = results["config"].get("time_column")
+    column = wording.column_name(results, "time")
     x_label = f"Time ({column})" if column and column.casefold() != "time" else "Time"
     grid = sheet.grid(titles, x_label, "Survival probability", shape=0.7, left=0.5, below=3 * LINE + 0.02)
     for index, (axes, (name, patients)) in enumerate(zip(grid, panels, strict=True)):
