@@ -96,9 +96,8 @@ def embedding_sheets(
             by_class.set(xlim=by_site.get_xlim(), ylim=by_site.get_ylim())
         sheet.legend(_legend(sites))
         method = "PCA to 20 dimensions, then UMAP" if umap_cache else "The first two principal components"
-        sheet.note(
-            f"{method}, of up to {counted(points['model'].value_counts().max(), 'sample')}. Outlined marks are slide means."
-        )
+        samples = counted(points["model"].value_counts().max(), "sample")
+        sheet.note(f"{method}, of up to {samples}. Outlined marks are slide means.")
         yield sheet
 
 

@@ -99,7 +99,7 @@ class Sheet:
     def __init__(self, numbers: pd.DataFrame, title: str = "", width: float = COLUMN) -> None:
         self.numbers, self.width, self.bottom = numbers, width, MARGIN
         self.figure = Figure((width, 1))
-        top_left = ScaledTranslation(0, 1, self.figure.transFigure)
+        top_left = ScaledTranslation(0, 1, self.figure.transFigure)  # type: ignore[arg-type]
         self._inches = Affine2D().scale(1, -1) + self.figure.dpi_scale_trans + top_left
         self._boxes: list[tuple[Axes, float, float, float, float]] = []
         if title:

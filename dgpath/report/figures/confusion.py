@@ -79,7 +79,7 @@ def _draw(
     panel.set_axis_off()
     for row, column in np.ndindex(size, size) if size <= _MOST_NUMBERED_CLASSES else []:
         share = shares[row, column]
-        text = _count(counts[row, column]) + f"\n{share:.0%}" * bool(size <= 6 and totals[row, 0])
+        text = _count(counts.item(row, column)) + f"\n{share:.0%}" * bool(size <= 6 and totals[row, 0])
         colour = "white" if share > 0.6 else INK
         panel.text(column + 0.5, row + 0.5, text, ha="center", va="center", size=SMALL, color=colour)
     sheet.bottom += depth * size + 0.04
