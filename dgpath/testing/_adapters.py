@@ -23,7 +23,7 @@ class _Toy:
         random, number = np.random.default_rng(0), np.arange(_SOURCES + _LABELLED + _OTHERS)
         self.classes, is_new = number % 3, number >= _SOURCES
         descriptors = random.normal(size=(len(number), _WIDTH)) + 4 * np.eye(_WIDTH)[self.classes]
-        descriptors[is_new, 0] += 4
+        descriptors[is_new, 0] += 6
         ids, sites = number.astype(str), np.where(is_new, "new", (number // 30).astype(str))
         truth = {"label": self.classes.astype(str), "time": self.classes + 1.0, "event": 1}
         self.rows = pd.DataFrame({"id": ids, "patient": ids, "slide": ids, "site": sites, **truth})
