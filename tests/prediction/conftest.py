@@ -62,9 +62,9 @@ def studies(tmp_path_factory, slides, patches, features):
         "fine-tuned": (slides, {"size": 32, "final": True}),
         "frozen": (slides, {"size": 32, "frozen": True, "max_patches": 9, "aggregator": "majority"}),
         "attention": (slides, {"size": 32, "frozen": True, "aggregator": "abmil"}),
-        "patches of slides": (slides, {"size": 32, "frozen": True, "labels": "patch"}),
-        "patches": (patches, {"labels": "patch"}),
-        "slides of patches": (patches, {"frozen": True}),
+        "patches of slides": (slides, {"size": 32, "frozen": True, "labels": "patch", "final": True}),
+        "patches": (patches, {"labels": "patch", "final": True}),
+        "slides of patches": (patches, {"frozen": True, "final": True}),
         "features": (features, {"aggregator": "abmil"}),
     }
     done = {}

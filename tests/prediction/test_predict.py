@@ -242,3 +242,21 @@ def test_wrong_input_is_refused_with_its_fix(studies, model_of, slides, patches,
         assert (done.returncode, message in done.stderr) == (2, True), done.stderr
     assert (study / "predictions.csv").read_bytes() == before
     assert not list(out.glob("*"))
+
+
+@pytest.mark.parametrize("name", ["fine-tuned", "patches of slides", "patches", "slides of patches"])
+def test_models_of_pixels_are_checked_and_adapted(studies, name, tmp_path):
+    result, manifest = studies(name)
+    model = result.folder / "final" / "erm"  # A fold trains on too few patients for a summary.
+    rows = read_csv(manifest, ["path", "site", "label", "slide"]).query("site == 'Zürich'")
+    rows["path"] = [str(manifest.parent / path) for path in rows["path"]]
+    check = dgpath.check_site(model, rows, tmp_path / "check", suggest=4, workers=1)
+    assert sorted(check.slides["id"].str.removeprefix(f"{manifest.parent}/")) == sorted(
+        predictions(result.folder).index
+    )
+    # With the two classes swapped, only the local labels can explain the new predictions.
+    swapped = rows.set_index("path")["label"].map({PINK: PURPLE, PURPLE: PINK})
+    labelled = check.to_label.assign(label=check.to_label["path"].map(swapped))
+    dgpath.adapt(model, labelled, tmp_path / "adapted", adapter="prototypes", workers=1)
+    table = dgpath.predict(tmp_path / "adapted", labelled[:1], tmp_path / "out", workers=1)
+    assert table["predicted"].mode()[0] == labelled["label"][0]
