@@ -98,7 +98,7 @@ POOLED: dict[str, Any] = {
     "train.width": 64,
     "train.steps": 200,
     "train.batch_size": 96,
-    "train.lr": 0.01,
+    "train.lr": 0.03,
     "train.weight_decay": 0,
 }
 

@@ -77,14 +77,9 @@ class Trials:
         if not self._refits:
             return model, self.training
         model, again = self._train(
-            record["trial"],
-            "refit",
-            self._sources,
-            self._validation,
-            record["selected_step"],
-            record["penalty"],
+            record["trial"], "refit", self._sources, self._validation, record["selected_step"]
         )
-        record.update(again, penalty_score=record["penalty_score"])
+        record.update(again)
         return model.eval(), self._sources
 
     def new_model(self, trial: int, training: OpenRows) -> Model:
@@ -188,7 +183,6 @@ class Trials:
         training: OpenRows,
         validation: OpenRows,
         stop: int | None = None,
-        penalty: float | None = None,
     ) -> tuple[Model, Record]:
         run, model = self._run, self.new_model(trial, training)
         domains = model.card.domains or []
@@ -202,9 +196,7 @@ class Trials:
             model, units[0], units[1], lambda share: self._report((before + share) / self.count), run.metric
         )
         by_folds = None
-        if penalty is not None:
-            model.set_penalty(penalty)
-        elif (
+        if (
             model.options.head == "linear"
             and model.options.penalty is None
             and model.scaler

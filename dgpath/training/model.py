@@ -294,7 +294,11 @@ class Model(nn.Module):
             pooling = self.aggregator.build(card.feature_width, train.width)
             return Network(pooling, train.width, outputs, attend=self.aggregator.attend)
         if card.feature_width and train.head == "linear":
-            return Network(LinearExtractor(card.feature_width, train.width), train.width, outputs)
+            network = Network(LinearExtractor(card.feature_width, train.width), train.width, outputs)
+            # A weak penalty is slow to remove what chance put in the directions that the data lack.
+            network.classifier.weight.data.mul_(0.1)
+            network.classifier.bias.data.zero_()
+            return network
         if card.feature_width:
             return Network(feature_mlp(card.feature_width, train.width, train.dropout), train.width, outputs)
         assert self._backbone and card.geometry

@@ -30,6 +30,8 @@ def choose_penalty(data: SourceData, seed: int) -> tuple[float, Validation | Non
         return _WITHOUT_FOLDS, None
     weights = even_weights(sample.target, labels, sample.sites.cpu())
     logits = out_of_fold_logits(sample, weights, folds, torch.tensor(PENALTIES, dtype=torch.float32))
+    # Here every slide of a class counts the same, or the few slides of one small cell would decide.
+    weights = even_weights(sample.target, labels, torch.zeros_like(labels))
     # The loss chooses unless the user names a metric: a count of hits is too coarse on a few hundred slides.
     best = int(sample.target.loss(logits, targets, weights).nan_to_num(torch.inf).argmin())
     if data.metric != sample.target.verdict_metrics[0]:

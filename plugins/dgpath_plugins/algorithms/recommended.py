@@ -48,7 +48,7 @@ class Recommended(ERM):
             pieces = [(self(batch.inputs).logits, batch.labels) for batch in data.validation()]
             logits, labels = (torch.cat(column).cpu() for column in zip(*pieces, strict=True))
             bias = self.network.classifier.bias
-            bias += fit_class_offsets(logits, labels).to(bias.device)
+            bias.add_(fit_class_offsets(logits, labels).to(bias.device))
 
     def forward(self, inputs: Tensor) -> Output:
         if self.turns == 1 or self._is_learning or inputs.ndim != 4:
