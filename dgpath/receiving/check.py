@@ -26,8 +26,6 @@ from dgpath.spreadsheet import write_csv
 from dgpath.targets import Target
 from dgpath.training.model import Model
 
-__all__ = ["SiteCheck", "check_site"]
-
 SITE_FORMAT = 1
 SITE, SLIDES, TO_LABEL = "site.json", "slides.csv", "to_label.csv"
 _MOST_SUGGESTED = 1000
