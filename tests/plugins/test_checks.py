@@ -171,13 +171,13 @@ def test_check_plugin_raises_one_error_that_names_the_checks():
         check_plugin(BareRoot)
 
 
-def test_the_tutorials_broken_method_fails_as_it_says(cli, tmp_path):
+def test_the_tutorials_method_fails_once_its_penalty_is_detached(cli, tmp_path):
     (source,) = (block.text for block in blocks("docs/plugins.md") if block.title == "method.py")
-    (tmp_path / "method.py").write_text(source.replace("risks.max()", "risks.max().detach()"))
+    (tmp_path / "method.py").write_text(source.replace(".max()", ".max().detach()"))
     done = cli("check-plugin", "worst-site", "--plugin", tmp_path / "method.py")
     assert done.returncode == 1
     assert "FAIL  algorithm:worst-site  differs_from_erm" in done.stdout
-    assert "8 passed, 1 failed, 1 skipped." in done.stdout
+    assert "9 passed, 1 failed, 1 skipped." in done.stdout
 
 
 def test_settings_reach_the_checks(cli):

@@ -35,7 +35,8 @@ def test_the_command_that_it_suggests_works_once_it_is_installed(cli, install, t
 
     (entry,) = json.loads(cli("plugins", "My_Idea-2", "--json").stdout)[KINDS[kind]]
     assert entry["origin"] == "dgpath-My_Idea-2 1.0"
-    done = cli(*shlex.split(f"{suggested} {SHORT}" if " bench " in suggested else suggested)[1:])
+    short = SHORT.replace("--holdout hospital-a", "") if kind == "protocol" else SHORT
+    done = cli(*shlex.split(f"{suggested} {short}" if " bench " in suggested else suggested)[1:])
     assert done.returncode == 0, done.stdout + done.stderr
     if kind != "dataset":
         assert "My_Idea-2" in (tmp_path / "dgpath-out" / "results.json").read_text()
