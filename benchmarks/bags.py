@@ -45,9 +45,7 @@ def scale(scratch: Path) -> None:
         pd.DataFrame(rows[:count], columns=["path", "label", "site", "patient"]).to_csv(manifest, index=False)
         folders = "--out", scratch / f"out{count}", "--cache", scratch / f"cache{count}"
         seconds.append(bench("--data", manifest, "--algo", "erm", *folders).seconds)
-    print(
-        f"900 and 9,000 bags: {seconds[0]:.1f} and {seconds[1]:.1f} s ({seconds[1] / seconds[0]:.1f}×)"
-    )
+    print(f"900 and 9,000 bags: {seconds[0]:.1f} and {seconds[1]:.1f} s ({seconds[1] / seconds[0]:.1f}×)")
 
 
 def memory(kidney: Path, scratch: Path) -> None:

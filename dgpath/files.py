@@ -7,12 +7,15 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
 from dgpath.errors import InputError, NewerFormatError
+
+_LARGE_FILE = 2**25
 
 
 def default_cache() -> Path:
@@ -91,7 +94,14 @@ def digest(value: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """A short key for a file's content."""
+    """A short key for a file's content. A process reads a large file once, unless it changes."""
+    status = path.stat()
+    read = _read_digest if status.st_size > _LARGE_FILE else _read_digest.__wrapped__
+    return read(path.absolute(), status.st_size, status.st_ctime_ns)
+
+
+@cache
+def _read_digest(path: Path, *_state: int) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 

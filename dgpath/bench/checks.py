@@ -69,7 +69,7 @@ def check_arm(arm: Arm, cohort: Cohort, labels: str, options: StudyOptions) -> N
             )
 
 
-def check_sites(arm: Arm, available: int, situation: str) -> None:
+def check_sites(arm: Arm, available: int, situation: str, *, is_pooled: bool = False) -> None:
     needed = registry().get("algorithm", arm.recipe.algorithm["name"]).min_sites
     spare = arm.recipe.select == "leave-one-site-out"
     if available < needed + spare:
@@ -77,6 +77,8 @@ def check_sites(arm: Arm, available: int, situation: str) -> None:
             f"{situation}, {arm.name} has {available} source site{'s' * (available != 1)} to train on but "
             f"needs {needed + spare}{' under --select leave-one-site-out' * spare}. Add a site, or choose "
             f"another {'rule' if available >= needed else 'method'}."
+            + " Small sites count as one: --min-site-size 0 keeps them apart."
+            * is_pooled
         )
 
 

@@ -30,6 +30,7 @@ from dgpath.data.wording import counted
 from dgpath.errors import InputError
 from dgpath.executors.local import available_cores
 from dgpath.executors.slurm_options import SlurmOptions
+from dgpath.targets import strata_of
 
 _STEPS = 6
 _PATCHES_PER_CELL = 8
@@ -158,7 +159,9 @@ def _miniature(plan: Plan, run: Run, scratch: Path) -> tuple[Run, Grid]:
     study, fold = plan.study, Fold.load(run.fold_file)
     items = study.cohort.items
     if run.card.geometry:
-        cells = items.groupby(["site", "label", np.asarray(fold.sides)], sort=False)
+        cells = items.groupby(
+            ["site", strata_of(items, study.cohort.task), np.asarray(fold.sides)], sort=False
+        )
         items = items[cells["count"].cumsum() - items["count"] < _PATCHES_PER_CELL]
         items = items.assign(count=items["count"].clip(upper=_PATCHES_PER_CELL))
     fold = replace(fold, sides=fold.sides[items.index], domains=fold.domains[items.index])

@@ -98,7 +98,7 @@ class Grid:
         recipe, weights = arm.recipe, self._weights(arm.recipe)
         geometry = self._geometry(recipe, fold, sources)
         width = self._once(["width", recipe.backbone, recipe.tune, geometry], self._width, recipe, geometry)
-        most = most_patches(sources, self._tiling, options.patches_per_cell)
+        most = most_patches(sources, self._cohort.task, self._tiling, options.patches_per_cell)
         card = ModelCard(
             classes=target.output_names,
             sites=sorted(items["site"][is_training].unique()),
@@ -121,7 +121,7 @@ class Grid:
         )
         trials = arm.trials(options.search, seed)
         # The counts of hits all select alike, so that changing between them trains nothing again.
-        metric = options.metric if options.metric == "auc" else None
+        metric = "auc" if options.metric in ("auc", "auc_ovo") else None
         code = [
             self._code("algorithm", recipe.algorithm),
             self._code("aggregator", recipe.aggregator),

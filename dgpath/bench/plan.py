@@ -16,7 +16,7 @@ from dgpath.bench.jobs import Run
 from dgpath.bench.options import listed
 from dgpath.bench.request import Request
 from dgpath.data.cohort import Cohort
-from dgpath.data.folds import Fold, Protocol, Splitter, make_folds, split_columns
+from dgpath.data.folds import SMALL_SITES, Fold, Protocol, Splitter, make_folds, split_columns
 from dgpath.data.indexed import Tiler, by_patient, index_cohort
 from dgpath.data.inspection import inspect_cohort
 from dgpath.data.loading import load_cohort
@@ -138,13 +138,11 @@ def make_plan(study: Study, tiler: Tiler, out: Path, inputs: Path | None = None)
             "ones, choose another --out or pass --set study.defaults=current."
         )
     cohort = by_patient(cohort) if study.labels == "patient" else cohort
-    items = cohort.items
-    sizes = items["count"] if study.labels == "patch" else ~items["slide"].duplicated()
     shares = options.validation_share, options.test_share
-    splitter = Splitter(cohort, sizes.to_numpy(int), options.min_site_size, shares)
+    splitter = Splitter(cohort, _scored_sizes(cohort, options.labels), options.min_site_size, shares)
     folds = {seed: make_folds(study.protocol, splitter, seed) for seed in range(options.seeds)}
     seeded = [(seed, fold) for seed, own in folds.items() for fold in own]
-    seeded += [(0, splitter.hold_out([], 0))] if options.final else []
+    seeded += [(0, splitter.final())] if options.final else []
     is_split = any(fold.is_given for _, fold in seeded)
     arms = resolve_arms(request, Data.of(cohort, options.labels, is_split))
     study = replace(study, request=request, cohort=cohort, arms=arms)
@@ -155,6 +153,15 @@ def make_plan(study: Study, tiler: Tiler, out: Path, inputs: Path | None = None)
     # ERM is the quickest, so it goes last in each fold and no worker is left with a long run at the end.
     runs = [grid.run(arm, fold, seed) for seed, fold in seeded for arm in reversed(arms)]
     return Plan(study, folds, splitter.small_sites, grid, runs, [*notes, *grid.notes], listed_files)
+
+
+def _scored_sizes(cohort: Cohort, labels: str | None) -> np.ndarray:
+    """The slides or patches that each row adds to its site. A site's own labels say which it counts in."""
+    sizes = np.empty(len(cohort.items), int)
+    for _, rows in cohort.items.groupby("site"):
+        level = labels or Cohort(cohort.name, cohort.kind, rows, task=cohort.task).label_level
+        sizes[rows.index] = rows["count"] if level == "patch" else ~rows["slide"].duplicated()
+    return sizes
 
 
 def _choose_protocol(request: Request) -> Protocol:
@@ -193,7 +200,7 @@ def _check_folds(study: Study, folds: list[Fold]) -> list[str]:
     items, options, unvalidated = study.cohort.items, study.request.options, []
     target = TARGETS[study.cohort.task].of(items)
     rules = {arm.recipe.select for arm in study.arms}
-    slides = items["slide"].factorize()[0]
+    slides, finer = items["slide"].factorize()[0], "slide" if study.labels == "patient" else "patch"
     for fold in folds:
         title = f"With {fold.name} held out" if fold.name else "With all sites"
         if shortfall := target.shortfall(items[fold.is_source]):
@@ -205,10 +212,11 @@ def _check_folds(study: Study, folds: list[Fold]) -> list[str]:
         if study.labels != "patch" and is_cut.any():
             raise InputError(
                 f"{title}, {items['slide'].iloc[is_cut.argmax()]} is on two sides of the split, but is "
-                "scored as one. Keep its rows together, or pass --labels patch."
+                f"scored as one. Keep its rows together, or pass --labels {finer}."
             )
         for arm in study.arms:
-            check_sites(arm, len(set(fold.domains[fold.sides == TRAIN])), title)
+            domains = set(fold.domains[fold.sides == TRAIN])
+            check_sites(arm, len(domains), title, is_pooled=SMALL_SITES in domains)
         if not (fold.sides == VALIDATION).any():
             if options.search > 1 and rules & {"source-validation", "last-step"}:
                 raise InputError(

@@ -154,7 +154,7 @@ def conduct(
 
             with console.status("Writing the report"):
                 console.print(f"Report: {write_report(out)}", soft_wrap=True)
-        if receipt and not workers.failures and (inputs := _input_files(plan)):
+        if receipt and receipt.out == out and not workers.failures and (inputs := _input_files(plan)):
             receipt.write(inputs)
     console.print(f"Results, predictions and models: {out}", soft_wrap=True)
     if results["final"]:

@@ -16,6 +16,7 @@ from dgpath.data.splits import TEST, TRAIN, VALIDATION, groups_of, patient_folds
 from dgpath.errors import InputError
 from dgpath.executors.stopping import stop_points
 from dgpath.files import checksums, read_versioned_json, verify, write_checked_json
+from dgpath.targets import strata_of
 from dgpath.training.checkpoint import Checkpoint
 from dgpath.training.loop import fit
 from dgpath.training.model import Model
@@ -114,12 +115,12 @@ class Trials:
                 (self.training.take(rows["domain"] != domain), known.take(known.rows["domain"] == domain))
                 for domain in sorted(rows["domain"].unique())
             ]
-        # A linear head has no step to choose, and each training chooses its penalty.
+        # Each training of a linear head chooses its own penalty, which makes up for choosing a step.
         if self._select != "patient-folds" or (len(run.trials) == 1 and run.card.train["head"] == "linear"):
             return []
         groups = groups_of(rows)
         patients = pd.factorize(groups.where(groups != "", rows["id"]), sort=True)[0]
-        cells = rows.groupby(["domain", "label"]).ngroup().to_numpy()
+        cells = rows.groupby(["domain", strata_of(rows, self.training.task)]).ngroup().to_numpy()
         folds = patient_folds(patients, cells, run.seed)
         return [(self.training.take(folds != at), self.training.take(folds == at)) for at in np.unique(folds)]
 
@@ -224,7 +225,8 @@ class Trials:
 def _choose(scores: list[Record]) -> int:
     """The best trial so far; the earliest among equals."""
     ranks = [
-        (-1, 0) if "error" in score else (score["validation"], -score["validation_loss"]) for score in scores
+        (-np.inf, 0) if "error" in score else (score["validation"], -score["validation_loss"])
+        for score in scores
     ]
     return ranks.index(max(ranks))
 

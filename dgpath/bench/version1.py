@@ -65,7 +65,11 @@ class Keys:
     ) -> Path | None:
         options, items = self._options, self._cohort.items
         is_one_site = self._resumes and np.array_equal(fold.is_held_out, items["site"] == fold.name)
-        is_alike = card.domains == card.sites and not card.is_partly_tuned and options.metric != "auc"
+        is_alike = (
+            card.domains == card.sites
+            and not card.is_partly_tuned
+            and options.metric not in ("auc", "auc_ovo")
+        )
         if not (is_one_site and is_alike and _ADDED_TO_TRAIN.items() <= card.train.items()):
             return None
         recipes = [

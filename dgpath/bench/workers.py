@@ -14,7 +14,9 @@ from dgpath.bench.machine import executor_for
 from dgpath.bench.plan import Plan
 from dgpath.bench.progress import map_with_progress
 from dgpath.bench.run import execute_run, rehearse_adapting, shared_backbone
+from dgpath.console import warn
 from dgpath.executors.base import Outcome
+from dgpath.training.model_files import SUMMARY_FILE
 
 _ERROR_FILE = "error.txt"
 _MOST_RUNS_LOGGED = 20
@@ -69,7 +71,14 @@ class Workers:
         """The table behind ``--local-labels``."""
         study, tables = self._plan.study, {}
         counts = sorted(set(study.request.options.local_labels))
-        runs = [run for run in finished if run.holdouts and counts]
+        scored = [run for run in finished if run.holdouts and counts]
+        runs = [run for run in scored if (run.folder / SUMMARY_FILE).exists()]
+        if len(runs) < len(scored):
+            warn(
+                self._console,
+                f"--local-labels leaves out {len(scored) - len(runs)} runs of dgpath 0.1, whose models have no "
+                "summary of their sources. Train them again, in another --out.",
+            )
 
         def after(job: tuple[Run, ...], outcome: Outcome) -> None:
             if outcome.error:

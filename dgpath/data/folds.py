@@ -15,7 +15,7 @@ from dgpath.data.splits import DROPPED, HOLDOUT, SIDES, TEST, TRAIN, VALIDATION,
 from dgpath.errors import InputError, unknown_name
 from dgpath.files import atomic_path, digest, is_sealed, seal
 from dgpath.plugin.base import Plugin
-from dgpath.targets import TARGETS
+from dgpath.targets import strata_of
 
 SMALL_SITES = "small sites"
 _SIDE_OF_WORD = {
@@ -91,7 +91,7 @@ class Splitter:
     ) -> None:
         self._cohort, self._shares = cohort, shares
         self.rows = cohort.items[["id", "site", "patient", "slide"]].assign(
-            stratum=self._strata(cohort.items), size=sizes
+            stratum=strata_of(cohort.items, cohort.task), size=sizes
         )
         totals = self.rows.groupby("site")["size"].sum()
         self.sites: list[str] = list(totals.index)
@@ -99,6 +99,7 @@ class Splitter:
         self.large_sites: list[str] = large if len(large) >= 2 else self.sites
         self.small_sites = [site for site in self.sites if site not in self.large_sites]
         self.warnings: list[str] = []
+        self._left_out = np.zeros(len(self.rows), bool)
 
     def column(self, name: str) -> pd.Series:
         """A column of the user's table, with a value for each of `rows`."""
@@ -140,9 +141,22 @@ class Splitter:
                 f"The column {words.name} holds '{words[sides.isna()].iloc[0]}'. Write train, validation or "
                 "test there, or leave the cell empty to leave the row out."
             )
-        if empty := int((sides == DROPPED).sum()):
+        if not (sides == HOLDOUT).any() or not (sides == TRAIN).any():
+            raise InputError(f"The column {words.name} needs rows marked train, and rows marked test.")
+        self._left_out = (sides == DROPPED).to_numpy()
+        if empty := int(self._left_out.sum()):
             self.warnings.append(f"Left out {empty:,} rows with nothing in the column {words.name}.")
-        return self._split(name, sides.to_numpy(object, copy=True), seed)
+        fold = self._split(name, sides.to_numpy(object, copy=True), seed)
+        if shared := int((fold.sides == DROPPED).sum()) - empty:
+            cause = f"their patient or slide is also on another side of the column {words.name}"
+            if not (fold.sides == TRAIN).any():
+                raise InputError(f"No rows are left to train on: {cause}. Split by patient.")
+            self.warnings.append(f"Left out {shared:,} rows, as {cause}.")
+        return fold
+
+    def final(self) -> Fold:
+        """The fold of a final model: nothing is held out, and what the user left out stays out."""
+        return self._split("", np.where(self._left_out, DROPPED, TRAIN).astype(object), 0)
 
     def _split(self, name: str, sides: np.ndarray, seed: int) -> Fold:
         items, groups = self._cohort.items, groups_of(self._cohort.items)
@@ -156,7 +170,8 @@ class Splitter:
         elif is_source.any() and not is_given:
             sources = items[is_source]
             rows = sources[["site"]].assign(
-                stratum=self._strata(sources), group=groups.where(groups != "", items["id"])[is_source]
+                stratum=strata_of(sources, self._cohort.task),
+                group=groups.where(groups != "", items["id"])[is_source],
             )
             sides[is_source] = split_sources(
                 rows, seed, (self._shares[0], self._shares[1] * is_held_out.any())
@@ -166,10 +181,6 @@ class Splitter:
         domains = items["site"].mask(pooled, SMALL_SITES).where(is_source, "")
         name = name or " + ".join(sorted(items["site"][is_held_out].unique()))
         return Fold(name, pd.Categorical(sides, SIDES), pd.Categorical(domains), is_given)
-
-    def _strata(self, rows: pd.DataFrame) -> np.ndarray:
-        target = TARGETS[self._cohort.task].of(rows)
-        return np.array(target.stratum_names, object)[target.strata(rows)]
 
 
 class Protocol(Plugin):

@@ -22,7 +22,7 @@ from dgpath.slides.jobs import SlideJob, TiledSlide
 from dgpath.slides.options import TileOptions
 from dgpath.slides.store import PatchStore
 from dgpath.spreadsheet import read_csv, write_csv
-from dgpath.targets import TARGETS
+from dgpath.targets import TARGETS, strata_of
 
 Tiler = Callable[[Sequence[SlideJob], TileOptions], list[TiledSlide]]
 _TEXT = ("id", "path", "site", "label", "patient", "slide", "split")
@@ -41,7 +41,7 @@ def index_cohort(
     items = cohort.items[[name for name in (*_TEXT, "mpp", "time", "event") if name in cohort.items]]
     warnings: list[str] = []
     if cohort.kind == "slides":
-        slides = _tile(items, tiling, tiler, per_cell)
+        slides = _tile(items, cohort.task, tiling, tiler, per_cell)
         warnings = _tiling_warnings(slides, strict)
         mpps = [PatchStore(slide.store).mpp if slide.store else None for slide in slides]
         paths, counts = [str(slide.store) for slide in slides], [slide.patches for slide in slides]
@@ -145,21 +145,23 @@ def _files_digest(paths: np.ndarray) -> str:
     return digest([file_digest(Path(path)) for path in paths])
 
 
-def most_patches(items: pd.DataFrame, tiling: TileOptions, per_cell: int | None) -> int | None:
+def most_patches(items: pd.DataFrame, task: str, tiling: TileOptions, per_cell: int | None) -> int | None:
     """The most patches that any slide was allowed, which is how a model of these slides tiles new ones."""
     if per_cell is None or tiling.max_patches:
         return tiling.max_patches
-    return math.ceil(per_cell / items.groupby(["site", "label"]).size().min())
+    return math.ceil(per_cell / items.groupby(["site", strata_of(items, task)]).size().min())
 
 
-def _tile(items: pd.DataFrame, tiling: TileOptions, tiler: Tiler, per_cell: int | None) -> list[TiledSlide]:
+def _tile(
+    items: pd.DataFrame, task: str, tiling: TileOptions, tiler: Tiler, per_cell: int | None
+) -> list[TiledSlide]:
     jobs = [
         SlideJob(id_, Path(path), mpp)
         for id_, path, mpp in items[["id", "path", "mpp"]].itertuples(index=False)
     ]
     if per_cell is None or tiling.max_patches:
         return tiler(jobs, tiling)
-    cell_sizes = items.groupby(["site", "label"])["id"].transform("size").to_numpy()
+    cell_sizes = items.groupby(["site", strata_of(items, task)])["id"].transform("size").to_numpy()
     tiled: dict[str, TiledSlide] = {}
     for size in np.unique(cell_sizes):
         options = TileOptions(**tiling.options | {"max_patches": math.ceil(per_cell / size)})

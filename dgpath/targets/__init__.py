@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from dgpath.targets.base import Target
 from dgpath.targets.classification import Classification
 from dgpath.targets.regression import Regression
@@ -14,3 +17,9 @@ TARGETS: dict[str, type[Target]] = {cls.task: cls for cls in (Classification, Re
 def target_from_spec(spec: Mapping[str, Any]) -> Target:
     """The target that `Target.spec` describes."""
     return TARGETS[spec["task"]](**{key: value for key, value in spec.items() if key != "task"})
+
+
+def strata_of(rows: pd.DataFrame, task: str) -> np.ndarray:
+    """The name of each row's class, or of its bin among these rows."""
+    target = TARGETS[task].of(rows)
+    return np.array(target.stratum_names, object)[target.strata(rows)]

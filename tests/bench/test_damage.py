@@ -1,5 +1,6 @@
 """Each kind of stored file, damaged in turn: it is made again, or the command names it."""
 
+import contextlib
 import errno
 import json
 import shutil
@@ -144,6 +145,13 @@ def test_an_unchanged_command_is_answered_from_its_receipt_until_any_file_change
         return "No file has changed" in cli(*flags).stdout
 
     assert [is_quick(), is_quick()] == [False, True]
+    with contextlib.chdir(tmp_path):
+        shutil.copytree("out", "dgpath-out")
+        elsewhere = [word for word in flags if word not in ("--out", tmp_path / "out")] + [
+            "--set",
+            "out=other",
+        ]
+        assert not any("No file has changed" in cli(*elsewhere).stdout for _ in range(2))
     for path in (
         manifest,
         manifest.with_name("000.h5"),

@@ -49,6 +49,18 @@ def test_the_tables_own_label_can_be_a_subgroup(table, tmp_path):
     assert [group["name"] for group in results["subgroups"][0]["groups"]] == ["normal", "tumor"]
 
 
+def test_a_diverged_trial_loses_to_one_with_a_large_error(table, tmp_path):
+    class Brittle(dgpath.StepAlgorithm):
+        name, tasks = "brittle", ("regression",)
+        scale: int = dgpath.option(0, "Divides the loss", search=dgpath.Uniform(1, 9))
+
+        def loss(self, batch):
+            return batch.loss(self.network(batch.inputs).logits) / self.scale
+
+    flags = {"task": "regression", "label_column": "noise", "search": 2, "select": "last-step"}
+    assert study(table, Brittle, tmp_path, **flags).results["runs"][-1]["trial"] == 1
+
+
 def test_an_outcome_that_depends_only_on_the_site_scores_chance(table, tmp_path):
     summary = study(table, "erm", tmp_path, **SURVIVAL | TRAINED | {"time_column": "by_site"}).results[
         "summary"

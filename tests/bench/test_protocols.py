@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import dgpath
-from dgpath import Cohort, InputError, Splitter
+from dgpath import Cohort, Fold, InputError, Splitter
 from dgpath.plugin.registry import registry
 from tiny_studies import read_text_table, study, weights_in, write_features, write_manifest
 
@@ -106,9 +106,15 @@ def test_a_split_column_is_followed_and_a_patient_never_crosses_it(manifest, tmp
     table = read_text_table(manifest)
     table["path"] = [str(manifest.with_name(name)) for name in table["path"]]
     table.loc[0, "patient"] = table["patient"][4]
-    result = study(table, "erm", tmp_path, holdout=None, split_column="Set")
+    table.loc[1, "Set"] = ""
+    result = study(table, "erm", tmp_path, holdout=None, split_column="Set", final=True)
+    assert "Left out 1 rows, as their patient" in str(result.results["cohort"]["warnings"])
+    assert sorted((Fold.load(path).sides == "dropped").sum() for path in tmp_path.glob("folds/*.npz")) == [
+        1,
+        2,
+    ]
     splits = read_text_table(result.folder / "splits.csv")["split"].value_counts().to_dict()
-    assert splits == {"train": 31, "validation": 8, "holdout": 8, "dropped": 1}
+    assert splits == {"train": 30, "validation": 8, "holdout": 8, "dropped": 2}
     assert result.results["config"]["selection"] == "source-validation"
 
 

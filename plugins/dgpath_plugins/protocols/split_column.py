@@ -1,4 +1,4 @@
-from dgpath import Fold, InputError, Protocol, Splitter, option
+from dgpath import Fold, Protocol, Splitter, option
 
 
 class SplitColumn(Protocol):
@@ -9,7 +9,4 @@ class SplitColumn(Protocol):
     split_column: str = option("split", "The column")
 
     def folds(self, cohort: Splitter, seed: int) -> list[Fold]:
-        fold = cohort.as_given(cohort.column(self.split_column), seed, "test")
-        if not (fold.is_held_out.any() and fold.is_source.any()):
-            raise InputError(f"The column {self.split_column} needs rows marked train, and rows marked test.")
-        return [fold]
+        return [cohort.as_given(cohort.column(self.split_column), seed, "test")]
