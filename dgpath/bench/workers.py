@@ -76,8 +76,8 @@ class Workers:
         if len(runs) < len(scored):
             warn(
                 self._console,
-                f"--local-labels leaves out {len(scored) - len(runs)} runs of dgpath 0.1, whose models have no "
-                "summary of their sources. Train them again, in another --out.",
+                f"--local-labels leaves out {len(scored) - len(runs)} runs of dgpath 0.1, whose models "
+                "have no summary of their sources. Train them again, in another --out.",
             )
 
         def after(job: tuple[Run, ...], outcome: Outcome) -> None:

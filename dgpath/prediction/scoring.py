@@ -125,6 +125,7 @@ class Scorer:
             return None
         source, places = self._open(files)
         reader, counts = FlatReader(source), source.counts
+        values: np.ndarray | None
         if self._level == "patch" or not self._bags[files[0]]:
             scored = self._each_patch(reader, int(counts.sum()))
             names, values, attention = self._patch_names(files, counts[0], places[0]), scored.values, None

@@ -47,7 +47,9 @@ def _distances(panel: Axes, units: pd.DataFrame, unit: str) -> None:
     # The threshold is the edge of a bar, so that each bar has one colour.
     step = (max(distances.max(), 1.2) - min(distances.min(), 0.6)) / 24
     edges = 1 + step * np.arange(-25, 26)
-    panel.hist([distances[~is_far], distances[is_far]], edges, stacked=True, color=[COLOURS[0], COLOURS[5]])
+    panel.hist(
+        [distances[~is_far], distances[is_far]], list(edges), stacked=True, color=[COLOURS[0], COLOURS[5]]
+    )
     panel.axvline(1, color=INK, linewidth=1, linestyle="--")
     panel.set_xlim(min(distances.min(), 0.6) - step, max(distances.max(), 1.2) + step)
     panel.set(

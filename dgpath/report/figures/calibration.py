@@ -30,7 +30,7 @@ def calibration_curves(results: dict[str, Any], rows: pd.DataFrame) -> Iterator[
             unit_square(axes)
             for arm, style in styles.items():
                 x, y, samples = curves[name, arm][["predicted", "observed", "samples"]].to_numpy().T
-                axes.plot(x, y, linewidth=0.9, **dict(style, marker=""))
+                axes.plot(x, y, linewidth=0.9, **style)[0].set_marker("")
                 look = {"color": style["color"], "marker": style["marker"], "linewidths": 0}
                 axes.scatter(x, y, 4 + 36 * samples / samples.sum(), clip_on=False, zorder=3, **look)
         seeds = wording.seed_count(results)

@@ -40,7 +40,7 @@ def local_label_curves(results: dict[str, Any]) -> Iterator[Sheet]:
             above.plot(rows["patients"], after, **style)
             beside = rows["patients"] + 0.025 * reach * (index - (len(styles) - 1) / 2)
             below.vlines(beside, low, high, color=style["color"], linewidth=0.9)
-            below.plot(beside, delta, **dict(style, linestyle=""))
+            below.plot(beside, delta, **style)[0].set_linestyle("")
         for axes in (above, below):
             axes.set(xticks=counts, xlim=(counts[0] - 0.1 * reach, counts[-1] + 0.1 * reach))
             axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))

@@ -32,7 +32,7 @@ def training_curves(results: dict[str, Any], quantity: str, label: str) -> Itera
     [axes] = sheet.grid([("", "")], "Step", label, shape=0.65, left=0.55)
     for arm, style in styles.items():
         values = points[points["algo"] == arm].groupby("step")[quantity].agg(["mean", "min", "max"])
-        axes.plot(values["mean"], **dict(style, marker="o" if len(values) == 1 else ""))
+        axes.plot(values["mean"], **style)[0].set_marker("o" if len(values) == 1 else "")
         axes.fill_between(
             values.index, values["min"], values["max"], color=style["color"], alpha=0.12, linewidth=0
         )
