@@ -8,9 +8,10 @@ from itertools import product
 from operator import getitem
 from typing import Any, NamedTuple
 
-from dgpath.bench.options import POOLED, Selection, listed
+from dgpath.bench.options import NARROW_STEPS, NARROW_WIDTH, POOLED, Selection, listed
 from dgpath.bench.request import Request, as_tree
 from dgpath.data.cohort import Cohort
+from dgpath.data.feature_files import FeatureFiles
 from dgpath.errors import InputError, unknown_name
 from dgpath.plugin.base import Configurable, fields_of
 from dgpath.plugin.options import Choice, LogUniform, Uniform
@@ -89,12 +90,16 @@ class Data(NamedTuple):
     has_pixels: bool
     has_slide_labels: bool
     is_split: bool = False
+    is_narrow: bool = False
 
     @classmethod
     def of(cls, cohort: Cohort, labels: str | None, is_split: bool = False) -> "Data":
         # Not by whether patches' labels mix within a slide: a held-out site's would then change the recipe.
         has_slide_labels = labels != "patch" and (cohort.kind != "patches" or labels is not None)
-        return cls(cohort.kind != "features", has_slide_labels, is_split)
+        is_narrow = (
+            cohort.kind == "features" and FeatureFiles(cohort.items["path"].tolist()).width <= NARROW_WIDTH
+        )
+        return cls(cohort.kind != "features", has_slide_labels, is_split, is_narrow)
 
 
 class _Parts(NamedTuple):
@@ -208,7 +213,7 @@ def _resolve(request: Request, data: Data, name: str, formula: str, own: Tree, p
     if is_pooled and data.has_pixels and not request.dataset.get("study", {}).keys() & {"frozen", "tune"}:
         request = request.for_dataset(merge(request.dataset, POOLED))  # Its own are meant for pixels.
     elif is_pooled:
-        request = request.with_defaults(POOLED)
+        request = request.with_defaults(POOLED | ({"train.steps": NARROW_STEPS} if data.is_narrow else {}))
     algorithm_name, *extras = _words(formula)
     cls = registry().get("algorithm", algorithm_name)
     if cls.on_features and (is_pooled or not data.has_pixels):

@@ -96,11 +96,13 @@ def listed(value: str | list[str] | None) -> list[str]:
 POOLED: dict[str, Any] = {
     "train.head": "linear",
     "train.width": 64,
-    "train.steps": 200,
+    "train.steps": 400,
     "train.batch_size": 96,
-    "train.lr": 0.03,
+    "train.lr": 0.06,
     "train.weight_decay": 0,
 }
+# Up to this width the problem is well enough conditioned to be solved in fewer steps.
+NARROW_WIDTH, NARROW_STEPS = 256, 100
 
 PAPER: dict[str, Any] = {
     **PAPER_TILING,

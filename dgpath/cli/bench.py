@@ -89,7 +89,7 @@ def command(
         ),
     ] = None,
     steps: Annotated[
-        int | None, _flag("N", "Updates per run. Default: 1000, or 200 if pooled.", _TRAINING)
+        int | None, _flag("N", "Updates per run. Default: 1000, or 100 to 400 if pooled.", _TRAINING)
     ] = None,
     batch_size: Annotated[
         int | None, _flag("N", "Rounded for balance. Default: 48, or 96 if pooled.", _TRAINING)
