@@ -8,7 +8,7 @@ from itertools import product
 from operator import getitem
 from typing import Any, NamedTuple
 
-from dgpath.bench.options import NARROW_STEPS, NARROW_WIDTH, POOLED, Selection, listed
+from dgpath.bench.options import NARROW, NARROW_WIDTH, POOLED, Selection, listed
 from dgpath.bench.request import Request, as_tree
 from dgpath.data.cohort import Cohort
 from dgpath.data.feature_files import FeatureFiles
@@ -213,7 +213,7 @@ def _resolve(request: Request, data: Data, name: str, formula: str, own: Tree, p
     if is_pooled and data.has_pixels and not request.dataset.get("study", {}).keys() & {"frozen", "tune"}:
         request = request.for_dataset(merge(request.dataset, POOLED))  # Its own are meant for pixels.
     elif is_pooled:
-        request = request.with_defaults(POOLED | ({"train.steps": NARROW_STEPS} if data.is_narrow else {}))
+        request = request.with_defaults(POOLED | (NARROW if data.is_narrow else {}))
     algorithm_name, *extras = _words(formula)
     cls = registry().get("algorithm", algorithm_name)
     if cls.on_features and (is_pooled or not data.has_pixels):

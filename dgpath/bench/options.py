@@ -98,11 +98,11 @@ POOLED: dict[str, Any] = {
     "train.width": 64,
     "train.steps": 400,
     "train.batch_size": 96,
-    "train.lr": 0.06,
+    "train.lr": 0.03,
     "train.weight_decay": 0,
 }
-# Up to this width the problem is well enough conditioned to be solved in fewer steps.
-NARROW_WIDTH, NARROW_STEPS = 256, 100
+# Up to this width the problem is well enough conditioned to be solved in fewer, longer steps.
+NARROW_WIDTH, NARROW = 256, {"train.steps": 100, "train.lr": 0.06}
 
 PAPER: dict[str, Any] = {
     **PAPER_TILING,
