@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from dgpath.plugin.base import Plugin
 from dgpath.targets import Target
 from dgpath.training.batch import Batch, Output
-from dgpath.training.network import Network
+from dgpath.training.network import LinearExtractor, Network
 from dgpath.training.source_data import SourceData
 
 InputKind = Literal["pixels", "features", "bags"]
+_SLOWER_THAN_A_LINEAR_HEAD = 10
 
 
 @dataclass(frozen=True)
@@ -115,8 +116,19 @@ class StepAlgorithm(Algorithm):
 
     def make_optimizer(self, parameters: Iterable[Tensor], **settings: Any) -> torch.optim.Optimizer:
         """Fused Adam with the run's rate and decay. Kept as an attribute, it follows the schedule too."""
+        groups: Any = list(parameters)
+        is_linear = isinstance(getattr(self.network, "extractor", None), LinearExtractor)
+        if is_linear and "lr" not in settings and all(isinstance(each, Tensor) for each in groups):
+            # A linear head's rate would make a deeper module, such as a discriminator, diverge.
+            head = set(self.network.parameters())
+            rates = {True: self.task.lr, False: self.task.lr / _SLOWER_THAN_A_LINEAR_HEAD}
+            groups = [
+                {"params": own, "lr": rate}
+                for is_head, rate in rates.items()
+                if (own := [each for each in groups if (each in head) == is_head])
+            ]
         settings = {"lr": self.task.lr, "weight_decay": self.task.weight_decay, **settings}
-        return torch.optim.AdamW(parameters, fused=True, **settings)
+        return torch.optim.AdamW(groups, fused=True, **settings)
 
 
 def attach(algorithm: Algorithm, task: Task, make_network: Callable[[], Network]) -> None:

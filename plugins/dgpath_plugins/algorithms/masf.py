@@ -62,9 +62,8 @@ class MASF(StepAlgorithm):
         self.metric_net = nn.Sequential()
         for inputs, outputs in pairwise([width, *widths]):
             self.metric_net.extend([nn.Linear(inputs, outputs), nn.LeakyReLU(0.2)])
-        self.metric_optimizer = self.make_optimizer(
-            self.metric_net.parameters(), lr=self.metric_lr or self.task.lr
-        )
+        own_rate = {"lr": self.metric_lr} if self.metric_lr else {}
+        self.metric_optimizer = self.make_optimizer(self.metric_net.parameters(), **own_rate)
 
     def update(self, batch: Batch) -> Tensor:
         self.optimizer.zero_grad()
