@@ -96,7 +96,14 @@ def comparisons(folder):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if any(each.language == "bash" for each in blocks(p))])
-def test_the_commands_run(page, run, cohort, tmp_path):
+def test_the_commands_run(page, run, cohort, tmp_path, request, monkeypatch):
+    if page == "docs/worked-study.md":
+        (tmp_path / "kidney").symlink_to(request.getfixturevalue("real_data") / "tcga-kidney")
+        monkeypatch.setitem(SHORT, "holdout", "IGC")
+    if page == "README.md":
+        monkeypatch.setitem(SHORT, "holdout", "north")
+    if page in ("docs/worked-study.md", "docs/encoders.md"):  # They train on features.
+        monkeypatch.delitem(SHORT, "input_size")
     shutil.copytree(cohort, tmp_path, dirs_exist_ok=True)
     for block in blocks(page):
         if block.title:

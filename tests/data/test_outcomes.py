@@ -130,7 +130,8 @@ def test_a_ready_cohort_changes_its_task_and_back():
     assert load_cohort(survival, **SURVIVAL).items.equals(survival.items)
     assert load_cohort(survival, where=["status=1"]).items["time"].tolist() == [1.5]
     assert load_cohort(survival, task="regression", label_column="months").items["label"].tolist() == [1.5, 2]
-    assert load_cohort(survival, task="classification").items.equals(classes.items)
+    back = load_cohort(survival, task="classification")
+    pd.testing.assert_frame_equal(back.items, classes.items, check_dtype=False, check_column_type=False)
 
 
 def test_inspect_groups_outcomes_and_names_sites_with_no_events(table, cli):

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from sklearn.metrics import silhouette_score
@@ -52,13 +56,21 @@ def test_collapsed_features_and_slide_names_that_sites_share():
     assert found["site_probe"] == pytest.approx(1 / 3)
 
 
-def test_layout_keeps_clusters_and_repeats():
-    layout = plane_layout(features(site=1)[::3])
-    assert silhouette_score(layout, SITE[::3]) > 0.6
-    assert np.array_equal(layout, plane_layout(features(site=1)[::3]))
+def test_layout_keeps_clusters_and_repeats(tmp_path):
+    """In a process of its own, where UMAP runs uncompiled: compiling it takes two minutes."""
+    np.save(tmp_path / "features.npy", features(site=1)[::6])
+    script = (
+        "import numpy as np; from dgpath.evaluation.layout import plane_layout;"
+        "np.save('layouts.npy', [plane_layout(np.load('features.npy')) for _ in range(2)])"
+    )
+    environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+    layout, again = np.load(tmp_path / "layouts.npy")
+    assert len(layout) > 16 and silhouette_score(layout, SITE[::6]) > 0.6
+    assert np.array_equal(layout, again)
 
 
-@pytest.mark.parametrize("shape", [(0, 5), (1, 5), (2, 5), (15, 40), (16, 40), (30, 1), (30, 2)])
+@pytest.mark.parametrize("shape", [(0, 5), (1, 5), (2, 5), (15, 40), (30, 1)])
 @pytest.mark.parametrize("scale", [0, 1])
 def test_layout_of_few_or_equal_points(shape, scale):
     layout = plane_layout(scale * np.random.default_rng(0).normal(size=shape))

@@ -65,7 +65,7 @@ def test_mean_pooling_fails_on_these_bags():
 def test_attention_classifies_the_bags_and_finds_the_witnesses(name):
     model, (bags, labels, witnesses) = trained(name), slides(200, seed=1)
     assert np.mean([model.predict_slide(bag).argmax() for bag in bags] == labels) > 0.9
-    found = np.array([model._attention(torch.from_numpy(bag)).argmax() for bag in bags])
+    found = np.array([model.score_bag([torch.from_numpy(bag)]).attention.argmax() for bag in bags])
     assert (found == witnesses)[labels == 1].mean() > 0.9
 
 
