@@ -32,7 +32,9 @@ def worker_count(options: StudyOptions, device: str, arms: list[Arm], runs: int)
     if device == "cuda":
         return max(1, min(torch.cuda.device_count(), runs))
     needed = max(_GIB_PER_RUN[arm.recipe.inputs] for arm in arms)
-    return max(1, min(available_cores(), int(psutil.virtual_memory().total / 2**30 / needed), runs))
+    # Attention's large products use two threads well, and every worker holds its own copy of torch.
+    cores = available_cores() // (2 if any(arm.recipe.inputs == "bags" for arm in arms) else 1)
+    return max(1, min(cores, int(psutil.virtual_memory().total / 2**30 / needed), runs))
 
 
 def threads_per_job(options: StudyOptions, workers: int) -> int | None:

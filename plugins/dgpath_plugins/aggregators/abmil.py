@@ -37,8 +37,14 @@ class GatedAttention(nn.Module):
     def attend(self, bags: Tensor) -> tuple[Tensor, Tensor]:
         """Bags (N, bag, D) → features (N, width) and weights (N, bag), which are 0 on padding."""
         is_patch = bags.ne(0).any(-1)
-        embeddings = self.embed(bags)
+        # Most rows of uneven bags are padding. A CPU skips them; on a GPU that would wait for the host.
+        embeddings = self.embed(bags[is_patch] if bags.is_cpu else bags)
         scores = self.score(self.content(embeddings).tanh() * self.gate(embeddings).sigmoid()).squeeze(-1)
+        if bags.is_cpu:
+            embeddings, scores = (
+                rows.new_zeros(*is_patch.shape, *rows.shape[1:]).index_put((is_patch,), rows)
+                for rows in (embeddings, scores)
+            )
         # With -inf, the softmax of a bag that is all padding would be NaN.
         scores = scores.masked_fill(~is_patch, torch.finfo(scores.dtype).min)
         weights = scores.softmax(-1) * is_patch
