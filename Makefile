@@ -10,7 +10,7 @@ demo: $(VENV)/.has-dgpath
 
 # One thread each, or the two workers fight over the cores. Whole files, so that a file's fixtures are made once.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.has-dev-tools
 	$(BIN)/ruff check

@@ -44,3 +44,8 @@ def plugins_last_one_test():
 
     with registry().including():
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, or one worker would be left with them at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_packaging.py", "test_docs.py"))
