@@ -161,7 +161,7 @@ def _config(plan: Plan) -> dict[str, Any]:
 def _cohort(plan: Plan, target: Target) -> dict[str, Any]:
     study, cohort, items = plan.study, plan.study.cohort, plan.study.cohort.items
     scored = items if study.labels == "patch" else by_slide(items, cohort.task).assign(count=1)
-    counts = scored.groupby(["site", np.array(target.stratum_names)[target.strata(scored)]])["count"].sum()
+    counts = scored.groupby(["site", target.named_strata(scored)])["count"].sum()
     groups = groups_of(items)
     return {
         "name": cohort.name,

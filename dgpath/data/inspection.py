@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import pandas as pd
 
 from dgpath.data.cells import may_be_gap
@@ -55,7 +54,7 @@ def inspect_cohort(cohort: Cohort, *, every_slide: bool = False) -> Inspection:
     """
     items, level = cohort.items, cohort.label_level
     target = TARGETS[cohort.task].of(items)
-    by_stratum = items.assign(label=np.array(target.stratum_names, object)[target.strata(items)])
+    by_stratum = items.assign(label=target.named_strata(items))
     # A million patches come down to a few thousand such groups, on which the rest is quick.
     groups = by_stratum.groupby(["site", "label", "patient", "slide"]).size().rename("rows").reset_index()
     rows = _by_site_and_label(groups, "rows", "sum")

@@ -5,7 +5,6 @@ import platform
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 import dgpath
@@ -109,7 +108,7 @@ def _cohort(
     samples: pd.DataFrame, target: Target, inputs: Sequence[Input], warnings: list[str]
 ) -> dict[str, Any]:
     stored = [each.study.results["cohort"] for each in inputs if each.study]
-    strata = pd.Series(np.array(target.stratum_names, object)[target.strata(samples)], samples.index)
+    strata = pd.Series(target.named_strata(samples), samples.index)
     counts = strata.groupby(samples["holdout"]).value_counts()
     patients = (
         samples["patient"]

@@ -21,5 +21,4 @@ def target_from_spec(spec: Mapping[str, Any]) -> Target:
 
 def strata_of(rows: pd.DataFrame, task: str) -> np.ndarray:
     """The name of each row's class, or of its bin among these rows."""
-    target = TARGETS[task].of(rows)
-    return np.array(target.stratum_names, object)[target.strata(rows)]
+    return TARGETS[task].of(rows).named_strata(rows)

@@ -59,6 +59,10 @@ class Target(ABC):
     def strata(self, rows: pd.DataFrame) -> np.ndarray:
         """Each row's position in `stratum_names`, or -1 for a class that the sources lack."""
 
+    def named_strata(self, rows: pd.DataFrame) -> np.ndarray:
+        """The name of each row's stratum. The target must know all their classes."""
+        return np.array(self.stratum_names, object)[self.strata(rows)]
+
     @abstractmethod
     def encode(self, rows: pd.DataFrame) -> np.ndarray:
         """The ``targets`` that `loss` takes, one row for each of ``rows``."""
