@@ -14,7 +14,7 @@ from dgpath.adaptation.patients import patients_of
 from dgpath.adaptation.summary import SourceSummary
 from dgpath.evaluation.tables import paired_difference
 from dgpath.seeding import stream
-from dgpath.targets import Classification, Target
+from dgpath.targets import Target
 
 if TYPE_CHECKING:
     from dgpath.training.model import Model, Scored
@@ -66,26 +66,24 @@ def rehearse(
     return pd.concat(tables[1:] or tables, ignore_index=True)
 
 
-def summarise_rehearsals(
-    table: pd.DataFrame, metric: str, target: Target | None = None
-) -> list[dict[str, Any]]:
+def summarise_rehearsals(table: pd.DataFrame, metric: str, target: Target) -> list[dict[str, Any]]:
     """The score of all sites' unlabelled rows together, before and after, with the difference's interval.
 
     Args:
         table: The tables of `rehearse`, with ``algo``, ``seed`` and ``holdout`` added.
         metric: One of the target's verdict metrics.
-        target: What was predicted. Default: the classes that the table has probabilities for.
+        target: What was predicted.
     """
-    target = target or Classification([name[2:] for name in table if name.startswith("p_")])
     records = []
     for (algo, adapter), own in table.groupby(["algo", "adapter"], sort=False) if len(table) else ():
         for count, rows in own.groupby("patients"):
             before, after = (rows[rows["adapted"] == adapted] for adapted in (0, 1))
             found = paired_difference(after, before, target, metric, pooled=True)
+            draws = int(rows["seed"].nunique())  # Each seed labels other patients, and so scores others.
             records.append(
                 {"algo": algo, "adapter": adapter, "patients": int(count)}
                 | {name: getattr(found, name) for name in ("before", "after", "delta", "low", "high")}
-                | {"samples": int(after["id"].nunique()), "sites": sorted(rows["site"].unique())}
-                | {"draws": int(rows["seed"].nunique())}
+                | {"samples": round(len(after) / draws), "sites": sorted(rows["site"].unique())}
+                | {"draws": draws}
             )
     return records

@@ -120,11 +120,10 @@ def summarise_sources(
         descriptors = np.ascontiguousarray(scored.descriptors[kept], np.float32)
         strata = target.strata(rows)
         values |= _remember(descriptors, strata, pd.factorize(rows["site"])[0], owners, target)
-        probed, values["temperature"], values["is_underfitted"] = values.pop("probed"), 1.0, False
-        if target.width > 1:
-            values["temperature"], values["is_underfitted"] = compare_with_probe(
-                scored.logits[kept], probed, strata
-            )
+        probed = values.pop("probed")
+        values["temperature"], values["is_underfitted"] = (
+            compare_with_probe(scored.logits[kept], probed, strata) if target.width > 1 else (1.0, False)
+        )
     return {name: np.array(value, order="C", ndmin=1) for name, value in values.items()}
 
 

@@ -14,8 +14,6 @@ _DRAWS = 3
 _MOST_ROWS = 60  # labelled in one draw
 # In balanced accuracy. A gain of the first size is within the rehearsal's noise, and makes the odds even.
 _EVEN_GAIN, _GAIN_PER_LOG_ODDS = 0.02, 0.01
-
-
 UNREHEARSED = 0.5
 
 
@@ -45,10 +43,8 @@ def rehearse_trust(
         for _ in range(_DRAWS):
             chosen = choose_patients(places, patients[is_new], _LABELLED, random, tries=1)
             is_chosen = np.isin(patients, chosen)
-            known, rest = (
-                random.permutation(np.flatnonzero(is_new & is_chosen))[:_MOST_ROWS],
-                is_new & ~is_chosen,
-            )
+            known = random.permutation(np.flatnonzero(is_new & is_chosen))[:_MOST_ROWS]
+            rest = is_new & ~is_chosen
             weights = label_weights(labels[known], patients[known], class_shares)
             weight, bias, _ = fit_correction(coordinates[known], logits[known], labels[known], weights)
             gains[rest] += (logits[rest] + coordinates[rest] @ weight + bias).argmax(1) == labels[rest]

@@ -4,28 +4,27 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 from filelock import FileLock, Timeout
 
 from dgpath.errors import InputError
 from dgpath.files import file_digest, read_versioned_json, remove_partials, write_json
+from dgpath.slides.jobs import TiledSlide
 from dgpath.spreadsheet import write_csv
 
 FORMAT = 1
 RECORD, MANIFEST, STATUS = "embed.json", "manifest.csv", "slides.csv"
 
 
-@dataclass(frozen=True)
-class EmbeddedSlide:
-    """How a slide's embedding ended. ``features`` is its ``.h5`` file, if ``status`` is ``ok``."""
+@dataclass(frozen=True, kw_only=True)
+class EmbeddedSlide(TiledSlide):
+    """How a slide's embedding ended. ``features`` is its ``.h5`` file, if ``status`` is ``ok``.
 
-    id: str
-    status: Literal["ok", "empty", "failed"]
-    patches: int = 0
-    reason: str = ""
-    warnings: tuple[str, ...] = ()
+    Its patches are not kept, so that it has no ``store``.
+    """
+
     features: Path | None = None
     mpp: float | None = None
 

@@ -9,7 +9,6 @@ from typing import Any
 from rich.console import Console
 
 from dgpath.console import make_console, progress_bar, warn
-from dgpath.data.table_options import TableOptions
 from dgpath.data.wording import counted, some
 from dgpath.embedding import folder
 from dgpath.embedding.embedder import Embedder
@@ -19,8 +18,7 @@ from dgpath.embedding.slide_steps import SlideSteps
 from dgpath.errors import InputError, unknown_name
 from dgpath.executors.full_disk import writing_to
 from dgpath.files import default_cache, make_folder
-from dgpath.plugin.base import fields_of
-from dgpath.plugin.registry import registry
+from dgpath.keywords import Plugins, add_plugins, settings_tree
 from dgpath.plugin.settings import Settings
 from dgpath.slides.jobs import SlideJob
 from dgpath.slides.options import TileOptions
@@ -31,7 +29,6 @@ from dgpath.training.weights import PRETRAINED, cache_weights
 
 __all__ = ["EmbeddedSlide", "embed"]
 
-_SECTION_OF = dict.fromkeys(fields_of(TableOptions), "table") | dict.fromkeys(fields_of(TileOptions), "tile")
 _CHOICES = {"device": ("auto", "cpu", "cuda"), "precision": ("auto", "bf16", "fp32"), "coords": ("px", "um")}
 
 
@@ -47,7 +44,7 @@ def embed(
     device: str = "auto",
     precision: str = "auto",
     settings: Mapping[str, Any] | None = None,
-    plugins: str | Path | type | Sequence[str | Path | type] = (),
+    plugins: Plugins = (),
     cache: str | Path | None = None,
     quiet: bool = False,
     **flags: Any,
@@ -78,19 +75,19 @@ def embed(
             raise unknown_name(f"value of --{name}", value, _CHOICES[name])
     if batch_size is not None and batch_size < 1:
         raise InputError(f"--batch-size must be 1 or more, not {batch_size}.")
-    for plugin in [plugins] if isinstance(plugins, str | Path | type) else plugins:
-        registry().add(plugin if isinstance(plugin, type) else Path(plugin))
-    console, out, user = make_console(quiet=quiet), Path(out).expanduser(), _settings(settings or {}, flags)
+    add_plugins(plugins)
+    console, out = make_console(quiet=quiet), Path(out).expanduser()
+    user = Settings(settings_tree(settings, flags), sections=("tile", "table"))
     inputs = find_inputs(slides, user, out)
     encoder = create_backbone(backbone, user)
     tiling, input_size = _sizes(encoder, user, input_size)
     device = choose_device(device)
     runtime = Runtime(device, fastest_precision(device) if precision == "auto" else precision)
-    weights_file = cache_weights(encoder, str(weights), make_folder(Path(cache or default_cache())))
+    cache = make_folder(Path(cache or default_cache()).expanduser())
+    weights_file = cache_weights(encoder, str(weights), cache)
+    model = f":{encoder.options['model']}" if "model" in encoder.options else ""
     recipe = {
-        "encoder": f"{encoder.name}:{encoder.options['model']}"
-        if "model" in encoder.options
-        else encoder.name,
+        "encoder": encoder.name + model,
         "backbone": {key: value for key, value in encoder.spec.items() if key != "resolved"},
         "weights": weights_file and weights_file.stem,
         "input_size": input_size,
@@ -130,15 +127,6 @@ def _embed_slides(
             results[slide.id] = steps.embed(slide, embedder, report)
             report(0)
     return results
-
-
-def _settings(settings: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
-    for name in flags.keys() - _SECTION_OF.keys():
-        raise unknown_name("option of embed", name, _SECTION_OF)
-    given = {f"{_SECTION_OF[name]}.{name}": value for name, value in flags.items() if value is not None}
-    if "tile.mpp" in given and "tile.level" in given:
-        raise InputError("--mpp and --level both set the resolution. Give one of them.")
-    return Settings(settings, given, sections=("tile", "table"))
 
 
 def _sizes(backbone: Backbone, settings: Settings, input_size: int | None) -> tuple[TileOptions, int]:

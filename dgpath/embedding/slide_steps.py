@@ -83,8 +83,10 @@ class SlideSteps:
         return self._result(header)
 
     def _result(self, header: Header) -> EmbeddedSlide:
-        path = self._path(header.slide)
-        return EmbeddedSlide(header.slide, "ok", len(header.coords), "", header.warnings, path, header.mpp)
+        slide, count = header.slide, len(header.coords)
+        return EmbeddedSlide(
+            slide, "ok", count, "", header.warnings, features=self._path(slide), mpp=header.mpp
+        )
 
     def _key(self, tiling_key: str) -> str:
         return digest([tiling_key, self._recipe])

@@ -18,7 +18,7 @@ from dgpath.errors import InputError
 from dgpath.executors.local import LocalExecutor, available_cores
 from dgpath.plugin.settings import Settings
 from dgpath.prediction.folder import HEAT_MAPS, STATUS
-from dgpath.prediction.request import Request
+from dgpath.prediction.request import SECTIONS, Request
 from dgpath.prediction.resolution import resolution_warnings, tile_options
 from dgpath.prediction.truth import spelt_as_model
 from dgpath.slides.jobs import SlideJob
@@ -38,9 +38,9 @@ class Inputs:
     warnings: list[str]
 
 
-def find_inputs(request: Request, data: Any, out: Path, *, needs_truth: bool = False) -> Inputs:
+def find_inputs(request: Request, data: Any, *, needs_truth: bool = False) -> Inputs:
     """Unless it ``needs_truth``, labels that cannot be the model's are passed over with a warning."""
-    card, user = request.model.card, request.user
+    card, user, out = request.model.card, request.user, request.out
     data = _read_cohort(request, data, needs_truth)
     if (data.kind == "features") != (card.backbone is None):
         wanted = "slides or patches" if card.backbone else "feature files"
@@ -89,9 +89,9 @@ def warn_of_files(console: Console, items: pd.DataFrame) -> None:
 
 
 def _read_cohort(request: Request, data: Any, needs_truth: bool) -> Cohort:
-    if isinstance(data, str | Path) and (Path(data) / "manifest.csv").is_file():
-        data = Path(data) / "manifest.csv"
-    settings, target = Settings(request.user, sections=("tile", "table")), request.model.target
+    if isinstance(data, str | Path) and (manifest := Path(data).expanduser() / "manifest.csv").is_file():
+        data = manifest
+    settings, target = Settings(request.user, sections=SECTIONS), request.model.target
 
     def read(task: str | None) -> Cohort:
         return load_cohort(

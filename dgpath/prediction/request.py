@@ -1,6 +1,6 @@
-"""What the commands that apply a model start from: the model, the user's settings and the input's files."""
+"""What the commands that apply a model start from: the model, the user's settings and where to write."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -8,19 +8,14 @@ from typing import Any, Self
 from rich.console import Console
 
 from dgpath.console import make_console
-from dgpath.data.table_options import TableOptions
 from dgpath.errors import InputError, unknown_name
 from dgpath.files import default_cache
-from dgpath.plugin.base import fields_of
+from dgpath.keywords import Plugins, add_plugins, settings_tree
 from dgpath.plugin.hookspecs import KINDS
-from dgpath.plugin.registry import registry
-from dgpath.plugin.settings import Tree, merge
+from dgpath.plugin.settings import Tree
 from dgpath.training.model import Model, load_model
 
-Plugins = str | Path | type | Sequence[str | Path | type]
-
-_SECTION_OF = dict.fromkeys(("mpp", "level", "max_patches", "regions"), "tile")
-_SECTION_OF |= dict.fromkeys(fields_of(TableOptions), "table")
+SECTIONS = ("tile", "table")
 
 
 @dataclass(frozen=True)
@@ -28,6 +23,7 @@ class Request:
     """``user`` is the tree of the user's settings and flags."""
 
     model: Model
+    out: Path
     user: Tree
     cache: Path
     workers: int | None
@@ -37,23 +33,23 @@ class Request:
     def of(
         cls,
         model: str | Path | Model,
-        settings: Mapping[str, Any] | None,
-        plugins: Plugins,
-        device: str,
-        workers: int | None,
-        cache: str | Path | None,
-        quiet: bool,
-        flags: Mapping[str, Any],
+        out: str | Path,
+        settings: Mapping[str, Any] | None = None,
+        plugins: Plugins = (),
+        device: str = "auto",
+        workers: int | None = None,
+        cache: str | Path | None = None,
+        quiet: bool = False,
+        **flags: Any,
     ) -> Self:
-        for name in flags.keys() - _SECTION_OF.keys():
-            raise unknown_name("option", name, _SECTION_OF)
-        for plugin in [plugins] if isinstance(plugins, str | Path | type) else plugins:
-            registry().add(plugin if isinstance(plugin, type) else Path(plugin))
-        given = {f"{_SECTION_OF[name]}.{name}": value for name, value in flags.items() if value is not None}
+        """From the arguments of `predict`."""
+        user = settings_tree(settings, flags)
+        add_plugins(plugins)
         return cls(
             model if isinstance(model, Model) else _load(model, device),
-            merge(settings or {}, given),
-            Path(cache or default_cache()),
+            Path(out).expanduser(),
+            user,
+            Path(cache or default_cache()).expanduser(),
             workers,
             make_console(quiet=quiet),
         )

@@ -9,6 +9,7 @@ import pandas as pd
 from dgpath.data.wording import some
 from dgpath.errors import InputError
 from dgpath.plugin.settings import Settings, Tree, merge
+from dgpath.prediction.request import SECTIONS
 from dgpath.slides.options import TileOptions
 from dgpath.training.card import ModelCard
 
@@ -19,8 +20,6 @@ def tile_options(card: ModelCard, user: Mapping[str, Any]) -> TileOptions:
     """The model's saved options, under the ``user``'s tree of settings."""
     assert card.geometry is not None
     chosen = user.get("tile", {})
-    if {"mpp", "level"} <= chosen.keys():
-        raise InputError("--mpp and --level both set the resolution. Give one of them.")
     if not (card.tiling or card.mpp or {"mpp", "level"} & chosen.keys()):
         raise InputError(
             "The model was trained on patches of unknown resolution, so it cannot say how to tile slides. "
@@ -30,7 +29,7 @@ def tile_options(card: ModelCard, user: Mapping[str, Any]) -> TileOptions:
     # The regions were drawn on the study's slides, and a saved level would win over the user's --mpp.
     dropped = {"regions", *(["level"] if "mpp" in chosen else [])}
     saved = {key: value for key, value in saved.items() if key not in dropped}
-    return Settings(_by_plugin(saved), user, sections=("tile", "table")).build(TileOptions)
+    return Settings(_by_plugin(saved), user, sections=SECTIONS).build(TileOptions)
 
 
 def _by_plugin(tiling: Tree) -> Tree:

@@ -10,13 +10,14 @@ import pandas as pd
 from dgpath.adaptation.summary import SourceSummary
 from dgpath.console import warn
 from dgpath.errors import unknown_name
+from dgpath.keywords import Plugins
 from dgpath.prediction import folder
 from dgpath.prediction.cautions import seen_patients, unfamiliar_units
 from dgpath.prediction.heat_map import write_heat_map
 from dgpath.prediction.inputs import Inputs, find_inputs, prepare_inputs, warn_of_files
 from dgpath.prediction.patch_map import PatchMap
 from dgpath.prediction.qupath import write_geojson
-from dgpath.prediction.request import Plugins, Request
+from dgpath.prediction.request import Request
 from dgpath.prediction.scoring import Group, Scorer
 from dgpath.prediction.truth import score_labelled
 from dgpath.spreadsheet import write_csv
@@ -63,12 +64,9 @@ def predict(
     """
     if labels not in (None, *_LEVELS):
         raise unknown_name("level of labels", str(labels), _LEVELS)
-    request, out = (
-        Request.of(model, settings, plugins, device, workers, cache, quiet, flags),
-        Path(out).expanduser(),
-    )
-    model, console = request.model, request.console
-    level, inputs = labels or model.card.labels, find_inputs(request, data, out)
+    request = Request.of(model, out, settings, plugins, device, workers, cache, quiet, **flags)
+    model, out, console = request.model, request.out, request.console
+    level, inputs = labels or model.card.labels, find_inputs(request, data)
     with folder.staged_predictions(out) as stage:
         inputs = prepare_inputs(request, inputs)
         table, warnings = _predict(request, inputs, level, stage)

@@ -39,11 +39,11 @@ def unknown_classes(rows: pd.DataFrame, target: Target) -> list[str]:
     return rows[target.columns[0]][target.strata(rows) < 0].unique().tolist()
 
 
-def score_labelled(console: Console, table: pd.DataFrame, target: Target, unit: str, path: Path) -> bool:
-    """Score the rows of ``table`` that have labels, if any, into ``path``. Returns whether it did."""
+def score_labelled(console: Console, table: pd.DataFrame, target: Target, unit: str, path: Path) -> None:
+    """Score the rows of ``table`` that have labels, if any, into ``path``."""
     table = table[has_truth(table, target)]
     if table.empty:
-        return False
+        return
     if unknown := unknown_classes(table, target):
         is_scored = bool((target.strata(table) >= 0).any())
         warn(
@@ -52,7 +52,7 @@ def score_labelled(console: Console, table: pd.DataFrame, target: Target, unit: 
             + ("Those rows count as wrong." if is_scored else "Nothing is scored."),
         )
         if not is_scored:
-            return False
+            return
     scores = score_table(table.assign(site=table["site"].replace("", "(no site)")), target)
     write_json(path, {"format": SCORES_FORMAT, "task": target.task, **asdict(scores)})
     metric = target.metrics[scores.metric]
@@ -65,4 +65,3 @@ def score_labelled(console: Console, table: pd.DataFrame, target: Target, unit: 
     if scores.low is not None and scores.high is not None:
         line += f" (95% interval {written(scores.low)} to {written(scores.high)})"
     console.print(f"{line}.", soft_wrap=True)
-    return True

@@ -1,6 +1,5 @@
 """A new model for one site, from a model and a few of that site's labelled patients."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from dgpath.plugin.settings import Settings
 from dgpath.prediction.cautions import seen_patients
 from dgpath.prediction.folder import staged
 from dgpath.prediction.inputs import Inputs, find_inputs, prepare_inputs, warn_of_files
-from dgpath.prediction.request import Plugins, Request
+from dgpath.prediction.request import SECTIONS, Request
 from dgpath.prediction.scoring import Scorer
 from dgpath.receiving.labels import coverage_warnings, labelled_inputs
 from dgpath.training.model import Model
@@ -29,18 +28,7 @@ _ANOTHER_ENCODER = 3.0  # a distance; slides of another organ lie within about h
 
 
 def adapt(
-    model: str | Path | Model,
-    data: Any,
-    out: str | Path,
-    *,
-    adapter: str = DEFAULT_ADAPTER,
-    settings: Mapping[str, Any] | None = None,
-    plugins: Plugins = (),
-    device: str = "auto",
-    workers: int | None = None,
-    cache: str | Path | None = None,
-    quiet: bool = False,
-    **flags: Any,
+    model: str | Path | Model, data: Any, out: str | Path, *, adapter: str = DEFAULT_ADAPTER, **options: Any
 ) -> Model:
     """Adapt a model to a new site, as ``dgpath adapt`` does. The original is left as it is.
 
@@ -49,42 +37,32 @@ def adapt(
         data: ``to_label.csv`` filled in, or any manifest or DataFrame. Rows with no label are left out.
         out: The new model's folder.
         adapter: The name of an adapter plugin. Its options go in ``settings``.
-        settings: What ``--set`` would hold.
-        plugins: Plugin files or classes to load.
-        device: ``auto``, ``cpu`` or ``cuda``.
-        workers: Slides tiled at a time.
-        cache: Where patches are kept.
-        quiet: Print nothing.
-        flags: The command's tiling and table flags, such as ``max_patches`` and ``where``.
+        options: As for `predict`: ``settings``, ``plugins``, ``device``, ``workers``, ``cache``, ``quiet``,
+            and the flags of tiling and tables.
 
     Returns:
         The new model. ``card.notes["adaptations"]`` says where it came from.
     """
-    request, out = (
-        Request.of(model, settings, plugins, device, workers, cache, quiet, flags),
-        Path(out).expanduser(),
-    )
+    request = Request.of(model, out, **options)
     origin = None if isinstance(model, Model) else _folder_of(Path(model).expanduser().resolve())
-    model, console, target = request.model, request.console, request.model.target
-    method: Adapter = Settings(request.user, sections=("tile", "table")).create("adapter", adapter)
+    model, out, console, target = request.model, request.out, request.console, request.model.target
+    method: Adapter = Settings(request.user, sections=SECTIONS).create("adapter", adapter)
     method.require(target)
     sources = SourceSummary.of(model)
     _refuse_to_overwrite(out, origin)
-    inputs = labelled_inputs(find_inputs(request, data, out, needs_truth=True), target, model.card.labels)
+    inputs = labelled_inputs(find_inputs(request, data, needs_truth=True), target, model.card.labels)
     inputs = prepare_inputs(request, inputs)
     scorer = Scorer(model, inputs, model.card.labels)
     groups = list(scorer.groups(console))
     rows = scorer.rows([group.names for group in groups]).reset_index(drop=True)
     descriptors = np.concatenate([group.scored.descriptors for group in groups])
-    site = NewSite.of(
-        rows, descriptors, np.concatenate([group.scored.logits for group in groups]), sources, target
-    )
+    logits = np.concatenate([group.scored.logits for group in groups])
+    site = NewSite.of(rows, descriptors, logits, sources, target)
 
     items = inputs.items[inputs.items["status"] == "ok"]
     warn_of_files(console, inputs.items)
-    for message in (
-        _check_distances(site, inputs) + coverage_warnings(rows, target) + seen_patients(model, items)
-    ):
+    warnings = _check_distances(site, inputs) + coverage_warnings(rows, target) + seen_patients(model, items)
+    for message in warnings:
         warn(console, message)
     method = fitted(method, site)
     after = adapted_logits(method, site.descriptors, site.logits)

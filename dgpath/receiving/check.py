@@ -1,6 +1,5 @@
 """Whether a new site's slides look like a model's sources, and whom to label. It needs no labels."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,14 @@ from dgpath.adaptation.choice import choose_patients
 from dgpath.adaptation.patients import patients_of
 from dgpath.adaptation.summary import SourceSummary
 from dgpath.console import warn
+from dgpath.data.discovery import stem_of
 from dgpath.data.wording import counted
 from dgpath.errors import InputError
 from dgpath.files import checksums, read_versioned_json, write_json
 from dgpath.prediction.cautions import seen_patients
 from dgpath.prediction.folder import staged
 from dgpath.prediction.inputs import Inputs, find_inputs, prepare_inputs, warn_of_files
-from dgpath.prediction.request import Plugins, Request
+from dgpath.prediction.request import Request
 from dgpath.prediction.scoring import Scorer
 from dgpath.receiving.finding import SiteCheck
 from dgpath.receiving.page import PAGE, write_page
@@ -32,18 +32,7 @@ _MOST_SUGGESTED = 1000
 
 
 def check_site(
-    model: str | Path | Model,
-    data: Any,
-    out: str | Path,
-    *,
-    suggest: int = 10,
-    settings: Mapping[str, Any] | None = None,
-    plugins: Plugins = (),
-    device: str = "auto",
-    workers: int | None = None,
-    cache: str | Path | None = None,
-    quiet: bool = False,
-    **flags: Any,
+    model: str | Path | Model, data: Any, out: str | Path, *, suggest: int = 10, **options: Any
 ) -> SiteCheck:
     """Compare a new site with a model's sources, as ``dgpath check-site`` does. It estimates no accuracy.
 
@@ -52,47 +41,40 @@ def check_site(
         data: The site's files, as for `predict`. Any labels have no say.
         out: The folder for ``site.json``, ``slides.csv``, ``to_label.csv`` and ``report.html``.
         suggest: How many patients to suggest for labelling.
-        settings: What ``--set`` would hold.
-        plugins: Plugin files or classes to load.
-        device: ``auto``, ``cpu`` or ``cuda``.
-        workers: Slides tiled at a time.
-        cache: Where patches are kept.
-        quiet: Print nothing.
-        flags: The command's tiling and table flags, such as ``max_patches`` and ``where``.
+        options: As for `predict`: ``settings``, ``plugins``, ``device``, ``workers``, ``cache``, ``quiet``,
+            and the flags of tiling and tables.
 
     Raises:
         InputError: The model has no summary of its sources, or ``out`` holds labels that were filled in.
     """
     if not 1 <= suggest <= _MOST_SUGGESTED:
         raise InputError(f"--suggest takes 1 to {_MOST_SUGGESTED:,} patients, not {suggest}. Ten is usual.")
-    request, out = (
-        Request.of(model, settings, plugins, device, workers, cache, quiet, flags),
-        Path(out).expanduser(),
-    )
-    model, console = request.model, request.console
+    request = Request.of(model, out, **options)
+    model, out, console = request.model, request.out, request.console
     sources = SourceSummary.of(model)
     _refuse_to_overwrite(out)
-    given = find_inputs(request, data, out)
+    given = find_inputs(request, data)
     with staged(out) as stage:
         inputs = prepare_inputs(request, given)
         units, places = _measure(request, inputs, sources)
         is_ok = inputs.items["status"] == "ok"
         warn_of_files(console, inputs.items)
         warnings = seen_patients(model, inputs.items[is_ok])
-        chosen = choose_patients(places, patients_of(units), suggest, stream(0, "to label"))
+        owners = patients_of(units)
+        chosen = choose_patients(places, owners, suggest, stream(0, "to label"))
         check = SiteCheck(
             folder=out,
             unit=model.card.labels,
             unfamiliar_share=float(units["unfamiliar"].mean()),
             expected_share=sources.expected_share,
             highest_source_share=sources.highest_share,
-            patients=len(set(patients_of(units))),
+            patients=len(set(owners)),
             slides=units[["id", "patient", "distance", "unfamiliar"]].reset_index(drop=True),
             to_label=_manifest(given, is_ok, chosen, model.target),
         )
         write_csv(check.slides, stage / SLIDES)
         write_csv(check.to_label, stage / TO_LABEL)
-        units = units.assign(suggested=pd.Series(patients_of(units)).isin(chosen).to_numpy())
+        units = units.assign(owner=owners, suggested=pd.Index(owners).isin(chosen))
         write_page(stage, check, request, inputs, units, warnings)
         write_json(
             stage / SITE, {"format": SITE_FORMAT, **check.numbers, "files": checksums(stage, [TO_LABEL])}
@@ -129,14 +111,8 @@ def _measure(request: Request, inputs: Inputs, sources: SourceSummary) -> tuple[
         values, logits, descriptors = group.scored
         names.append(group.names)
         # Descriptors are not kept: a site may have millions of patches, each thousands wide.
-        pieces.append(
-            (
-                values,
-                sources.distances(descriptors),
-                space.along_axes(descriptors)[:, :2].copy(),
-                sources.places(descriptors, logits),
-            )
-        )
+        along = space.along_axes(descriptors)[:, :2].copy()
+        pieces.append((values, sources.distances(descriptors), along, sources.places(descriptors, logits)))
     values, distances, along, places = map(np.concatenate, zip(*pieces, strict=True))
     along = along / np.sqrt(space.variances[:2].clip(1e-12))
     units = scorer.rows(names).assign(
@@ -153,6 +129,7 @@ def _manifest(inputs: Inputs, is_ok: pd.Series, chosen: np.ndarray, target: Targ
     """The chosen patients' files in the order of choice, with what `adapt` needs to read them again."""
     items = inputs.items.assign(rank=pd.Index(chosen).get_indexer(patients_of(inputs.items)))
     items = items[is_ok & (items["rank"] >= 0)].sort_values("rank", kind="stable", ignore_index=True)
-    more = ["slide"] if inputs.kind == "patches" and (items["slide"] != "").any() else []
+    unnamed = "" if inputs.kind == "patches" else items["path"].map(stem_of)
+    more = ["slide"] if (items["slide"] != unnamed).any() else []
     more += ["mpp"] if items["mpp"].notna().any() else []
     return items[["path", "patient"]].assign(**dict.fromkeys(target.columns, "")).join(items[more])

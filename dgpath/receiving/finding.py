@@ -68,8 +68,9 @@ class SiteCheck:
     def advice(self) -> str:
         if not self.is_unusual:
             return "That is within chance. It does not show that the predictions are right: only labels can."
-        also = "more than at any" if self.unfamiliar_share > self.highest_source_share else "as at one"
+        is_highest = self.unfamiliar_share > self.highest_source_share
+        also = "and more than at any" if is_highest else "though no more than at one"
         return (
-            f"That is more than chance explains, and {also} of the model's own sites. Check the organ, "
-            "stain, resolution and encoder before you use it."
+            f"That is more than chance explains, {also} of the model's own sites. Check the organ, stain, "
+            "resolution and encoder before you use it."
         )

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from dgpath.adaptation.patients import patients_of
 from dgpath.data.patch_files import PatchFiles
 from dgpath.data.samples import FlatReader
 from dgpath.prediction.inputs import Inputs
@@ -28,7 +27,6 @@ def write_page(
 ) -> None:
     """``units`` are indexed by their file's place in ``inputs``."""
     model, items = request.model, inputs.items
-    units = units.assign(owner=patients_of(units))
     farthest = units[units["unfamiliar"] == 1].nlargest(_MOST_LISTED, "distance")
     listed = [
         row | {"thumbnail": _thumbnail(inputs, index)}

@@ -104,6 +104,25 @@ def test_the_scored_patients_labels_change_no_adapted_model(model, new_site, mon
     pd.testing.assert_frame_equal(first.drop(columns="label"), second.drop(columns="label"))
 
 
+def test_a_rehearsal_counts_the_rows_of_one_seed_though_each_scores_others(study_of):
+    study, model = study_of("plain")
+    table = read_csv(study.folder / "local_labels.csv", TEXT).query("adapter == 'anchored' and patients == 5")
+    others = table.assign(seed=1, id=table["id"] + "b", slide=table["slide"] + "b")
+    target = dgpath.load_model(model).target
+    (record,) = rehearsal.summarise_rehearsals(pd.concat([table, others]), "balanced_accuracy", target)
+    assert (record["samples"], record["draws"]) == (table["id"].nunique(), 2)
+
+
+def test_the_files_to_label_keep_the_slides_own_names(model, new_site, tmp_path):
+    rows = new_site[:3].assign(slide=["x", "y", "z"])
+    dgpath.check_site(model, rows, tmp_path, quiet=True)
+    assert sorted(dgpath.load_cohort(tmp_path / "to_label.csv", labelled=False).items["id"]) == [
+        "x",
+        "y",
+        "z",
+    ]
+
+
 def test_labels_have_no_say_in_a_check(model, new_site, tmp_path):
     for name, rows in (("labelled", new_site), ("bare", new_site[["path", "patient"]])):
         dgpath.check_site(model, rows, tmp_path / name, suggest=4, quiet=True)
