@@ -1,6 +1,6 @@
 """`dgpath check-plugin`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 from unittest import SkipTest
 
 from rich.text import Text
@@ -12,22 +12,22 @@ from dgpath.console import make_console
 _STYLES = {"pass": "green", "skip": "yellow", "FAIL": "bold red"}
 
 
+@flags.taking(flags.PLUGIN, flags.SET)
 def command(
     name: Annotated[str, Argument(help="NAME, or kind:NAME where plugins of two kinds share it.")],
-    plugin: flags.PluginFiles = None,
-    settings: flags.Set = None,
+    **values: Any,
 ) -> None:
     """Run the named checks on a plugin. The exit status is 1 if one fails.
 
     Example: `dgpath check-plugin worst-site --plugin method.py`
     """
     from dgpath.plugin.registry import registry
-    from dgpath.plugin.settings import parse_assignments
     from dgpath.testing import CheckFailed, checks_for
 
     console, counts = make_console(), dict.fromkeys(_STYLES, 0)
-    with registry().including(*plugin or ()):
-        for check in checks_for(name, parse_assignments(settings or ())):
+    given = flags.given(values)
+    with registry().including(*given.get("plugins", ())):
+        for check in checks_for(name, given.get("settings", {})):
             try:
                 check()
                 outcome, why = "pass", ""

@@ -1,97 +1,112 @@
-"""Flags that several commands share."""
+"""Flags that a command hands on to its Python call, and those that several commands share."""
 
+from collections.abc import Callable, Mapping
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-Set = Annotated[
-    list[str] | None,
-    Option(
-        "--set", metavar="NAME.KEY=VALUE", help="Set any option; `dgpath plugins` lists them. Repeatable."
-    ),
-]
-PluginFiles = Annotated[
-    list[Path] | None,
-    Option("--plugin", metavar="FILE.py", help="Load the plugins in this file. Repeatable."),
-]
+
+def flag(
+    name: str, kind: Any, metavar: str | None, help: str, panel: str | None = None, *, keyword: str = ""
+) -> Parameter:
+    """An optional flag, for `taking`. By default its ``keyword`` is its name, as in ``max_patches``."""
+    option = Option(name, metavar=metavar, help=help, rich_help_panel=panel)
+    keyword = keyword or name.removeprefix("--").replace("-", "_")
+    return Parameter(keyword, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option])
+
+
+def taking(*flags: Parameter) -> Callable[[Any], Any]:
+    """Show typer ``flags`` in place of a command's ``**values``. Of two with one name, the later counts."""
+
+    def declare(command: Any) -> Any:
+        *own, _values = signature(command).parameters.values()
+        parameters = {each.name: each for each in (*own, *flags)}
+        command.__signature__ = signature(command).replace(parameters=list(parameters.values()))
+        command.__annotations__ = {name: each.annotation for name, each in parameters.items()}
+        return command
+
+    return declare
+
+
+def given(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that the user gave, as keywords of a Python call."""
+    keywords = {name: value for name, value in values.items() if value is not None}
+    if "settings" in keywords:
+        from dgpath.plugin.settings import parse_assignments
+
+        keywords["settings"] = parse_assignments(keywords["settings"])
+    return keywords
+
+
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+PLUGIN = flag(
+    "--plugin", list[Path], "FILE.py", "Load the plugins in this file. Repeatable.", keyword="plugins"
+)
+SET = flag(
+    "--set",
+    list[str],
+    "NAME.KEY=VALUE",
+    "Set any option; `dgpath plugins` lists them. Repeatable.",
+    keyword="settings",
+)
 
-_TILING = "Tiling"
-Sampler = Annotated[str | None, Option(help="Patch sampler. Default: otsu.", rich_help_panel=_TILING)]
-Size = Annotated[int | None, Option(metavar="PX", help="Patch side. Default: 227.", rich_help_panel=_TILING)]
-Mpp = Annotated[
-    float | None, Option(help="Patch resolution in µm/px. Default: 0.5.", rich_help_panel=_TILING)
-]
-Level = Annotated[
-    int | None, Option(help="Tile this pyramid level, in place of --mpp.", rich_help_panel=_TILING)
-]
-MaxPatches = Annotated[int | None, Option(help="Most patches per slide.", rich_help_panel=_TILING)]
-Regions = Annotated[
-    Path | None,
-    Option(
-        help="QuPath GeoJSON to tile within: a file, or a folder of `<slide>.geojson`.",
-        rich_help_panel=_TILING,
+PATCHES = (
+    flag("--mpp", float, "X", "Patch resolution in µm/px. Default: 0.5.", "Tiling"),
+    flag("--level", int, "N", "Tile this pyramid level, in place of --mpp.", "Tiling"),
+    flag("--max-patches", int, "N", "Most patches per slide.", "Tiling"),
+    flag(
+        "--regions", Path, "PATH", "Tile within a QuPath GeoJSON, or a folder's `<slide>.geojson`.", "Tiling"
     ),
-]
-Strict = Annotated[bool, Option("--strict", help="Fail if any slide fails.", rich_help_panel=_TILING)]
+)
+TILING = (
+    flag("--size", int, "PX", "Patch side. Default: 227.", "Tiling"),
+    *PATCHES,
+    flag("--sampler", str, "NAME", "Patch sampler. Default: otsu.", "Tiling"),
+    flag("--strict", bool, None, "Fail if any slide fails.", "Tiling"),
+)
 
-_TABLE = "Table"
-PathColumn = Annotated[str | None, Option(help="Column with the file.", rich_help_panel=_TABLE)]
-LabelColumn = Annotated[str | None, Option(help="Column with the class or number.", rich_help_panel=_TABLE)]
-SiteColumn = Annotated[str | None, Option(help="Column with the hospital.", rich_help_panel=_TABLE)]
-PatientColumn = Annotated[str | None, Option(help="Column with the patient.", rich_help_panel=_TABLE)]
-SlideColumn = Annotated[str | None, Option(help="Column with the slide's id.", rich_help_panel=_TABLE)]
-Task = Annotated[
-    str | None,
-    Option(metavar="classification|regression|survival", help="What is predicted.", rich_help_panel=_TABLE),
-]
-TimeColumn = Annotated[str | None, Option(help="Column with the follow-up time.", rich_help_panel=_TABLE)]
-EventColumn = Annotated[str | None, Option(help="Column that marks the event.", rich_help_panel=_TABLE)]
-Where = Annotated[
-    list[str] | None,
-    Option(metavar="COLUMN=A[,B...]", help="Keep only these rows. Repeatable.", rich_help_panel=_TABLE),
-]
-Merge = Annotated[
-    list[str] | None,
-    Option(metavar="COLUMN:NEW=A,B...", help="Merge classes or sites. Repeatable.", rich_help_panel=_TABLE),
-]
-Clinical = Annotated[Path | None, Option(help="A second table, joined by patient.", rich_help_panel=_TABLE)]
-Root = Annotated[
-    Path | None,
-    Option(
-        help="Folder with the slides or features, where the table has only their names.",
-        rich_help_panel=_TABLE,
-    ),
-]
+FILES = (
+    flag("--root", Path, "DIR", "Folder with the files, where the table has only their names.", "Table"),
+    flag("--path-column", str, "NAME", "Column with the file.", "Table"),
+    flag("--slide-column", str, "NAME", "Column with the slide's id.", "Table"),
+)
+PATIENTS = (
+    flag("--label-column", str, "NAME", "Column with the class or number.", "Table"),
+    flag("--site-column", str, "NAME", "Column with the hospital.", "Table"),
+    flag("--patient-column", str, "NAME", "Column with the patient.", "Table"),
+    flag("--clinical", Path, "FILE", "A second table, joined by patient.", "Table"),
+)
+TABLE = (
+    flag("--where", list[str], "COLUMN=A[,B...]", "Keep only these rows. Repeatable.", "Table"),
+    flag("--merge", list[str], "COLUMN:NEW=A,B...", "Merge classes or sites. Repeatable.", "Table"),
+    *FILES,
+    *PATIENTS,
+    flag("--time-column", str, "NAME", "Column with the follow-up time.", "Table"),
+    flag("--event-column", str, "NAME", "Column that marks the event.", "Table"),
+)
+TASK = flag("--task", str, "NAME", "classification (default), regression or survival.", "Table")
 
-_EXECUTION = "Execution"
-ExecutorName = Annotated[
-    str | None,
-    Option(
-        "--executor",
-        metavar="local|slurm",
-        help="Where jobs run. Default: local.",
-        rich_help_panel=_EXECUTION,
-    ),
-]
-Workers = Annotated[
-    int | None, Option(help="Jobs at a time. Default: what fits.", rich_help_panel=_EXECUTION)
-]
-Device = Annotated[
-    str | None,
-    Option(metavar="auto|cpu|cuda", help="auto is cuda where there is one.", rich_help_panel=_EXECUTION),
-]
-Cache = Annotated[
-    Path | None,
-    Option(
-        metavar="DIR",
-        help="For patches, features and weights. Default: DGPATH_CACHE or the user's.",
-        rich_help_panel=_EXECUTION,
-    ),
-]
+EXECUTOR = flag("--executor", str, "local|slurm", "Where jobs run. Default: local.", "Execution")
+WORKERS = flag("--workers", int, "N", "Jobs at a time. Default: what fits.", "Execution")
+DEVICE = flag("--device", str, "auto|cpu|cuda", "auto is cuda where there is one.", "Execution")
+PRECISION = flag("--precision", str, "auto|bf16|fp32", "auto is bf16 where that is faster.", "Execution")
+CACHE = flag(
+    "--cache",
+    Path,
+    "DIR",
+    "For patches, features and weights. Default: DGPATH_CACHE or the user's.",
+    "Execution",
+)
 
-
-def given(**values: Any) -> dict[str, Any]:
-    """The flags that the user gave."""
-    return {name: value for name, value in values.items() if value is not None and value is not False}
+FOR_A_MODEL = (
+    SET,
+    PLUGIN,
+    *PATCHES,
+    flag("--mpp", float, "X", "Patch resolution in µm/px. Default: the model's.", "Tiling"),
+    *TABLE,
+    WORKERS,
+    DEVICE,
+    CACHE,
+)

@@ -13,13 +13,14 @@ from dgpath.cli import flags
 from dgpath.console import make_console, warn
 
 
+@flags.taking(flags.PLUGIN)
 def command(
     name: Annotated[
         str | None,
         Argument(metavar="[NAME]", help="Show only this: NAME, kind:NAME, or a section such as train."),
     ] = None,
     as_json: flags.Json = False,
-    plugin: flags.PluginFiles = None,
+    **values: Any,
 ) -> None:
     """List the plugins, each with its origin and the options that `--set` takes.
 
@@ -29,7 +30,7 @@ def command(
     from dgpath.plugin.listing import list_plugins
     from dgpath.plugin.registry import registry
 
-    with registry().including(*plugin or ()):
+    with registry().including(*values["plugins"] or ()):
         listing = list_plugins(name)
     if as_json:
         print(json.dumps(listing, indent=1))

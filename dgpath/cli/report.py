@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Print a finished study's verdicts, and write its report.html, figures and tables again.
 
-    Example: dgpath report study --umap
+    Example: `dgpath report study --umap`
     """
     from dgpath.report.stored import open_study
     from dgpath.report.terminal import print_results
