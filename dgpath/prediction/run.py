@@ -104,9 +104,10 @@ def _predict(request: Request, inputs: Inputs, level: str, stage: Path) -> tuple
             for column, text in _draw(patches, slide, title, request.footnote, stage).items():
                 items.loc[file, column] = text
     items["unfamiliar"] = unfamiliar
-    if inputs.kind == "features":
-        is_bare = (items["status"] == "ok") & (items["heatmap"] == "")
-        items.loc[is_bare, "warnings"] = "No heat map: the file has no coordinates."
+    if (has_map := items["heatmap"] != "").any():
+        items.loc[(items["status"] == "ok") & ~has_map, "warnings"] = "No heat map: it has no coordinates."
+    elif inputs.kind == "features":
+        request.console.print("No heat maps: they need feature files with coordinates.", soft_wrap=True)
     rows = scorer.rows(names).reset_index(drop=True)
     corners = rows[rows.columns.intersection(["x", "y"])]
     table = rows.drop(columns=corners.columns).assign(

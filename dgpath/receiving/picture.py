@@ -29,7 +29,7 @@ def draw_site(units: pd.DataFrame, unit: str, folder: Path, synthetic: bool) -> 
     with house_style():
         figure, (left, right) = panels(["Distance from sources", "Where they lie"], (3.3, 3.0), (1.6, 0.1))
         _distances(left, units, unit)
-        _places(right, units)
+        _places(right, units, unit)
         add_legend(
             figure,
             [
@@ -58,9 +58,11 @@ def _distances(panel: Axes, units: pd.DataFrame, unit: str) -> None:
     panel.yaxis.set_major_locator(MaxNLocator(integer=True))
 
 
-def _places(panel: Axes, units: pd.DataFrame) -> None:
+def _places(panel: Axes, units: pd.DataFrame, unit: str) -> None:
     shown = units.sample(min(len(units), _MOST_POINTS), random_state=0)
-    suggested = units[units["suggested"]].groupby("owner")[["first_axis", "second_axis"]].mean()
+    suggested = units[units["suggested"]]
+    if unit == "patch":  # One ring for a patient's many patches.
+        suggested = suggested.groupby("owner")[["first_axis", "second_axis"]].mean()
     panel.add_patch(Circle((0, 0), _RADIUS, color=FAINT, alpha=0.5, linewidth=0))
     for rows, style in (
         (shown[shown["unfamiliar"] == 0], _FAMILIAR | {"alpha": 0.7, "markeredgewidth": 0}),

@@ -171,7 +171,10 @@ def test_other_tissue_is_unfamiliar_in_check_site_and_predict(model, new_site, t
     assert "&lt;i&gt;x" in page and "<i>" not in page
     capsys.readouterr()
     dgpath.predict(model, rows, tmp_path / "out")
-    assert "Warning: Unfamiliar to the model: 8 of 8 slides" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert "Warning: Unfamiliar to the model: 8 of 8 slides" in text
+    assert (text.count("Warning"), text.count("No heat map")) == (1, 1)
+    assert "No heat map" not in (tmp_path / "out" / "status.csv").read_text("utf-8")
 
 
 def test_predict_knows_source_patients_and_slides_and_scores_labels(model, cohort, tmp_path, capsys):

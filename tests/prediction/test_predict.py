@@ -122,6 +122,7 @@ def test_attention_is_drawn_and_features_in_microns_need_a_resolution(model_of, 
     assert states["status"].tolist() == ["ok"] * 4 + ["failed", "empty"]
     assert (states["heatmap"] != "").tolist() == [True] * 3 + [False] * 3
     assert "in µm" in states.loc["stamp", "warnings"]
+    assert "no coordinates" in states.loc["bare", "warnings"]
     assert "4 wide" in states.loc["narrow", "reason"]
     found = tiles(tmp_path / "out" / "qupath" / "clam.geojson")
     assert found == tiles(tmp_path / "out" / "qupath" / "stamp-with-mpp.geojson")
