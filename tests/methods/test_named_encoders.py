@@ -9,10 +9,11 @@ from huggingface_hub import constants
 from timm.layers import SwiGLUPacked
 from torch import nn
 
+from backbone_runs import images, loaded
 from dgpath import Cohort, InputError
 from dgpath.plugin.registry import registry
 from dgpath.plugin.settings import Settings
-from dgpath.training.encoder import build_backbone, create_backbone
+from dgpath.training.encoder import create_backbone
 from dgpath.training.weights import cache_weights
 from dgpath_plugins.backbones import PLUGINS, pathology
 from dgpath_plugins.backbones.published import warnings_about
@@ -44,10 +45,6 @@ PUBLISHED = {
 TINY = {"depth": 2, "embed_dim": 24, "num_heads": 2}
 
 
-def images(side=224):
-    return torch.randn(2, 3, side, side, generator=torch.Generator().manual_seed(0))
-
-
 def tiny(name, **options):
     return registry().get("backbone", name)(**{"arguments": TINY, **options})
 
@@ -58,10 +55,6 @@ def scrambled(module):
     for weight in module.parameters():
         nn.init.normal_(weight, std=0.3)
     return module.eval()
-
-
-def loaded(backbone, weights, cache):
-    return build_backbone(backbone, backbone.fixed_size, cache_weights(backbone, str(weights), cache)).eval()
 
 
 def test_every_named_encoder_is_listed_here():
