@@ -5,7 +5,10 @@ from dgpath_plugins.aggregators.majority import Majority
 
 
 class Confident(Majority):
-    """A majority vote of the confident patches, after Wei et al. If a slide has none, all vote."""
+    """A majority vote of the confident patches (Wei et al. 2019). If a slide has none, all vote.
+
+    https://doi.org/10.4103/jpi.jpi_87_18
+    """
 
     name = "confident"
 

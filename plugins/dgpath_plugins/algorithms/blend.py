@@ -64,9 +64,8 @@ class Blend(Classical):
         self.forms = torch.stack([quadratic * (leading.T * of_class) @ leading for of_class in head.dual])
 
     def _blend(self, kernel: Tensor, labels: Tensor, sites: Tensor, folds: Tensor) -> _Head:
-        variance = (kernel.diagonal().mean() - kernel.mean()).clamp_min(
-            0.1
-        )  # About 1, unless rows are equal.
+        # About 1, unless the rows are equal.
+        variance = (kernel.diagonal().mean() - kernel.mean()).clamp_min(0.1)
         # The last subset leaves no row out.
         subsets = (folds != torch.arange(FOLDS + 1)[:, None]) | (folds == FOLDS)
         penalties = variance * torch.tensor(self.penalties)

@@ -24,6 +24,5 @@ class IRM(LatePenalty):
         peers = ((batch.sites[:, None] == batch.sites) & (labels[:, None] == labels)).to(slopes.dtype)
         counts = peers.sum(1)
         noise = (slopes - peers @ slopes / counts).square() * counts / (counts - 1).clamp_min(1)
-        return site_shares(batch, slopes) @ batch.site_means(slopes).square() - batch.site_means(
-            noise
-        ).sum() / len(batch)
+        squares = site_shares(batch, slopes) @ batch.site_means(slopes).square()
+        return squares - batch.site_means(noise).sum() / len(batch)

@@ -17,7 +17,6 @@ class Recommended(ERM):
 
     name = "recommended"
     on_features = "blend"
-    takes_uneven_sites = True
     transforms = ("hed",)
     defaults = MappingProxyType(
         {

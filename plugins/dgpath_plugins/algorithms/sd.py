@@ -1,4 +1,3 @@
-import torch.nn.functional as F
 from torch import Tensor
 
 from dgpath import Batch, LogUniform, StepAlgorithm, option
@@ -17,4 +16,4 @@ class SpectralDecoupling(StepAlgorithm):
 
     def loss(self, batch: Batch) -> Tensor:
         logits = self.network(batch.inputs).logits
-        return F.cross_entropy(logits, batch.labels) + self.weight * logits.square().mean()
+        return batch.loss(logits) + self.weight * logits.square().mean()

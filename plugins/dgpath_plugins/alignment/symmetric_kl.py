@@ -20,10 +20,8 @@ class SymmetricKL(Pairwise):
     temperature: float = option(2.0, "Softmax temperature τ", gt=0)
 
     def over_pairs(self, sites: Sequence[SiteOutput], members: Tensor, pairs: Tensor) -> Tensor:
-        logits, labels = (
-            torch.cat([site.logits for site in sites]),
-            torch.cat([site.labels for site in sites]),
-        )
+        logits = torch.cat([site.logits for site in sites])
+        labels = torch.cat([site.labels for site in sites])
         classes = logits.shape[1]
         if classes == 1:
             logits, classes = F.pad(logits, (1, 0)), int(labels.max()) + 1

@@ -11,7 +11,10 @@ WEIGHTS_URL = torchvision.models.AlexNet_Weights.IMAGENET1K_V1.url
 
 
 class AlexNet(Backbone):
-    """torchvision's AlexNet (not Caffe's), up to the 4,096 values after the second dense layer's ReLU."""
+    """torchvision's AlexNet (not Caffe's), up to the 4,096 values after the second dense layer's ReLU.
+
+    https://arxiv.org/abs/1404.5997
+    """
 
     name = "alexnet"
     min_size = 63

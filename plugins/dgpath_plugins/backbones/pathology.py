@@ -151,10 +151,8 @@ class HibouL(HibouB):
     name = "hibou-l"
     source = "histai/hibou-L"
     architecture = "vit_large_patch14_reg4_dinov2"
-    makers_arguments: ClassVar = {
-        "mlp_ratio": 2 * 2736 / 1024,
-        **_SWIGLU,
-    }  # DINOv2 rounds up to a multiple of 8.
+    # DINOv2 rounds the hidden width up to a multiple of 8.
+    makers_arguments: ClassVar = {"mlp_ratio": 2 * 2736 / 1024, **_SWIGLU}
     token_width = 1024
 
 

@@ -7,7 +7,10 @@ from dgpath import Backbone
 
 
 class ResNet18(Backbone):
-    """ResNet-18 with timm's ImageNet weights (resnet18.a1_in1k). Files in torchvision's layout fit too."""
+    """ResNet-18 with timm's ImageNet weights (resnet18.a1_in1k). Files in torchvision's layout fit too.
+
+    https://arxiv.org/abs/1512.03385
+    """
 
     name = "resnet18"
     learning_rate = 1e-3
@@ -21,6 +24,9 @@ class ResNet18(Backbone):
 
 
 class ResNet50(ResNet18):
-    """ResNet-50 with timm's ImageNet weights (resnet50.a1_in1k). Files in torchvision's layout fit too."""
+    """ResNet-50 with timm's ImageNet weights (resnet50.a1_in1k). Files in torchvision's layout fit too.
+
+    https://arxiv.org/abs/1512.03385
+    """
 
     name = "resnet50"

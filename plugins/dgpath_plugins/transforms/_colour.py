@@ -88,9 +88,8 @@ class CieLab(nn.Module):
     def to_rgb(self, lab: Tensor) -> Tensor:
         roots = mix(self.roots_from_lab, lab).add_(16 / 116)
         linear = mix(self.rgb_from_xyz, _curve(roots, 0.2068966, 1 / 7.787, lambda x: x.pow_(3)))
-        return _curve(linear, 0.0031308, 12.92, lambda x: _power(x, 1 / 2.4).mul_(1.055).sub_(0.055)).clamp_(
-            0, 1
-        )
+        rgb = _curve(linear, 0.0031308, 12.92, lambda x: _power(x, 1 / 2.4).mul_(1.055).sub_(0.055))
+        return rgb.clamp_(0, 1)
 
     def styles(self, images: Tensor, transform: str) -> Tensor:
         """(M, 3, 2): the mean and standard deviation of L, a and b in each image that has tissue."""

@@ -42,9 +42,8 @@ class RandStainNA(Transform):
         return map_planes(self._restyle, images)
 
     def _restyle(self, rgb: Tensor) -> Tensor:
-        style = self.style_mean + self.spread * self.style_std * torch.randn(
-            len(rgb), 3, 2, device=rgb.device
-        )
+        draws = torch.randn(len(rgb), 3, 2, device=rgb.device)
+        style = self.style_mean + self.spread * self.style_std * draws
         style[..., 1].clamp_min_(_MIN_SHARE_OF_USUAL_STD * self.style_mean[:, 1])
         restyled = self.lab.restyle(rgb, style)
         if self.probability == 1:
