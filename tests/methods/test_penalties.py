@@ -5,13 +5,16 @@ import random
 from dataclasses import replace
 from itertools import combinations, product
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
 from dgpath import Batch, Output
-from method_steps import CLASSES, PER_SITE, SITES, STEPS, attached, make_batch, slope
+from dgpath.training.in_memory import prepare
+from dgpath.training.loop import fit
+from method_steps import CLASSES, PER_SITE, SITES, STEPS, attached, create, make_batch, slope
 
 
 def sites_of(algorithm, batch):
@@ -93,8 +96,8 @@ def test_irm_estimates_the_squared_slope_without_bias():
     assert_close(mean, scale_slope(pool[[0, 0, 1, 1]], labels) ** 2)
 
 
-def test_fishr_equals_per_sample_autograd_with_its_moving_average():
-    algorithm, average = attached("fishr", weight=7, ema=0.8), 0
+def test_domainbeds_fishr_equals_per_sample_autograd_with_its_moving_average():
+    algorithm, average = attached("fishr", weight=7, ema=0.8, scale_free=False), 0
     classifier = algorithm.network.classifier
     for batch in map(make_batch, range(3)):
         losses = F.cross_entropy(algorithm.network(batch.inputs).logits, batch.labels, reduction="none")
@@ -103,6 +106,32 @@ def test_fishr_equals_per_sample_autograd_with_its_moving_average():
         penalty = sum(F.mse_loss(site / 0.2, average.mean(0) / 0.2) for site in average) / SITES
         assert_same_objective(algorithm, algorithm.loss(batch), losses.mean() + 7 * penalty)
         average = average.detach()
+
+
+@pytest.mark.parametrize(("size", "ema"), [(1, 0.5), (30, 0.5), (1, 0.99)])
+def test_fishr_pulls_alike_whatever_the_size_of_the_features_and_its_decay(size, ema):
+    batch = make_batch()
+    features, logits = attached("fishr").network(batch.inputs)
+    unit = features / features.square().mean().sqrt()
+    plain = attached("fishr", ema=0, scale_free=False)
+    (expected,) = torch.autograd.grad(plain.penalty(batch, Output(unit, logits)), logits)
+    algorithm = attached("fishr", ema=ema)
+    algorithm.variances.copy_(plain.variances)  # As if the average had settled.
+    (found,) = torch.autograd.grad(algorithm.penalty(batch, Output(size * features, logits)), logits)
+    assert expected.any()
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize(("name", "options"), [("fishr", {}), ("vrex", {}), ("irm", {"weight": 1000})])
+def test_a_late_penalty_does_not_wreck_a_linear_head(name, options):
+    """Few noisy, correlated features and a high rate, as on pooled slides."""
+    rng, rows = np.random.default_rng(0), np.arange(300)
+    labels, sites = rows % 3, rows // 100
+    factors = rng.normal(size=(300, 12)) + 2 * np.eye(12)[labels] + rng.normal(size=(3, 12))[sites]
+    features = (factors @ rng.normal(size=(12, 192)) + rng.normal(size=(300, 192))).astype(np.float32)
+    train = {"head": "linear", "penalty": 0.1, "width": 64, "lr": 0.06, "steps": 60, "evaluations": 1}
+    model, data = prepare(create("algorithm", name, **options), features, labels, sites, **train)
+    assert fit(model, data, keep_best=False).validation.loss < math.log(3)
 
 
 @pytest.mark.parametrize(("name", "early_weight"), [("irm", 1), ("vrex", 1), ("fishr", 0)])

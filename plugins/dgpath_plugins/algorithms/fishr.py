@@ -22,6 +22,9 @@ class Fishr(LatePenalty):
     ema: float = option(
         0.95, "Decay γ of the variances' moving average", search=Uniform(0.9, 0.99), ge=0, lt=1
     )
+    scale_free: bool = option(
+        True, "Make the penalty's strength independent of the features' size and of γ. Off: DomainBed's"
+    )
 
     variances: Tensor
 
@@ -33,7 +36,9 @@ class Fishr(LatePenalty):
         # A sample's gradient is the outer product of its error and its features, with a 1 for the bias.
         classes = torch.arange(self.task.num_classes, device=batch.labels.device)
         errors = output.logits.softmax(1) - (batch.labels[:, None] == classes).to(output.logits.dtype)
-        features = F.pad(output.features, (0, 1), value=1.0)
+        # The penalty grows with the fourth power of the features, and would soon drown the loss.
+        features = F.rms_norm(output.features, output.features.shape) if self.scale_free else output.features
+        features = F.pad(features, (0, 1), value=1.0)
         present, shares = site_indices(batch), site_shares(batch, errors)
         members = (present[:, None, None] == batch.sites) / (len(batch) * shares[:, None, None])
         current = members * errors.T.square() @ features.square() - (members * errors.T @ features).square()
@@ -44,6 +49,6 @@ class Fishr(LatePenalty):
         )
         self.variances[present] = variances.detach()
         weights = F.normalize(shares * takes_part, p=1, dim=0)
-        # Dividing by 1 − γ gives this step's variances a slope of 1, whatever γ is.
-        gaps = (variances - torch.tensordot(weights, variances, dims=1)) / (1 - self.ema)
-        return weights @ gaps.square().mean((1, 2))
+        gaps = variances - torch.tensordot(weights, variances, dims=1)
+        # Only 1 − γ of an average has a gradient. DomainBed makes up for that before squaring, so twice.
+        return weights @ gaps.square().mean((1, 2)) / (1 - self.ema) ** (1 if self.scale_free else 2)
