@@ -21,7 +21,7 @@ from memory import own_peak_megabytes
 from step_contenders import Shape, dgpath_step, domainbed_step, plain_masf_step, plain_step
 
 Contenders = dict[str, Callable[[], Callable[[], None]]]
-Ratios = list[tuple[str, str, str]]
+Ratios = list[tuple[str, str]]
 
 
 def serve(make_step: Callable[[], Callable[[], None]], device: str, connection: Connection) -> None:
@@ -56,9 +56,9 @@ def race(title: str, contenders: Contenders, ratios: Ratios, args: argparse.Name
     for name in contenders:
         times = [1000 * each[name] for each in rounds]
         print(f"{name:28}{median(times):8.0f}{f'{min(times):.0f}-{max(times):.0f}':>14}{ask(name, 0):9.0f}")
-    for slow, fast, target in ratios:
+    for slow, fast in ratios:
         if slow in contenders and fast in contenders:
-            print(f"{slow} / {fast}: {median(each[slow] / each[fast] for each in rounds):.2f}× {target}")
+            print(f"{slow} / {fast}: {median(each[slow] / each[fast] for each in rounds):.2f}×")
 
 
 def resnet(args: argparse.Namespace) -> None:
@@ -72,17 +72,13 @@ def resnet(args: argparse.Namespace) -> None:
         contenders[algorithm] = partial(dgpath_step, algorithm, shape, args.precision)
         if args.precision != "fp32":
             contenders[f"{algorithm} fp32"] = partial(dgpath_step, algorithm, shape, "fp32")
-        ratios.append((f"{peer} {algorithm}", algorithm, "(target: at least 2.5)"))
-        ratios.append((f"{peer} {algorithm}", f"{algorithm} fp32", ""))
+        ratios.append((f"{peer} {algorithm}", algorithm))
+        ratios.append((f"{peer} {algorithm}", f"{algorithm} fp32"))
     contenders["masf"] = partial(dgpath_step, "masf", shape, args.precision)
     contenders["masf inner_lr=0"] = partial(dgpath_step, "masf", shape, args.precision, inner_lr=0)
     if args.compile:
         contenders["erm compiled"] = partial(dgpath_step, "erm", shape, args.precision, compile=True)
-    ratios += [
-        ("masf", "erm", "(target: at most 2)"),
-        ("masf inner_lr=0", "erm", "(target: at most 1.2)"),
-        ("erm compiled", "erm", ""),
-    ]
+    ratios += [("masf", "erm"), ("masf inner_lr=0", "erm"), ("erm compiled", "erm")]
     race(f"ResNet-18 at 224 px, dgpath in {args.precision}", contenders, ratios, args)
 
 
@@ -92,7 +88,7 @@ def alexnet(args: argparse.Namespace) -> None:
         "plain masf": partial(plain_masf_step, shape),
         "masf": partial(dgpath_step, "masf", shape, args.precision),
     }
-    ratios = [("plain masf", "masf", "(target: at least 2)")]
+    ratios = [("plain masf", "masf")]
     race(f"AlexNet at 227 px, dgpath in {args.precision}", contenders, ratios, args)
 
 

@@ -2,15 +2,25 @@
 
 from collections.abc import Iterator
 
-from dgpath.bench.arms import Arm, Recipe, definition
-from dgpath.bench.options import StudyOptions
+import numpy as np
+
+from dgpath.bench.grid import make_geometry
+from dgpath.bench.loading import Study
+from dgpath.bench.recipes import Arm, definition
 from dgpath.bench.request import Request
 from dgpath.data.cohort import Cohort
+from dgpath.data.folds import SMALL_SITES, Fold, split_columns
+from dgpath.data.inspection import inspect_cohort
+from dgpath.data.splits import TRAIN, VALIDATION
+from dgpath.data.wording import counted, some
 from dgpath.errors import InputError
+from dgpath.evaluation.subgroups import parse_by, split_groups
 from dgpath.plugin.base import Configurable, Plugin, fields_of, from_spec
 from dgpath.plugin.hookspecs import KINDS
 from dgpath.plugin.registry import registry
 from dgpath.plugin.settings import Settings
+from dgpath.targets import TARGETS
+from dgpath.training.recipe import Recipe
 from dgpath.training.tuning import FROZEN, FULL
 from dgpath.training.weights import SCRATCH
 
@@ -22,26 +32,99 @@ _FIXES = {
 }
 
 
-def label_level(cohort: Cohort, options: StudyOptions) -> str:
-    """What is scored."""
-    labels = options.labels or cohort.label_level
+def check_study(study: Study) -> list[str]:
+    """Refuse what can be refused before any slide is tiled, and return warnings."""
+    cohort, options, protocol, warnings = study.cohort, study.options, study.protocol.name, []
+    _check_labels(cohort, study.labels)
+    if len(cohort.sites) < 2 and protocol != "split-column":
+        raise InputError(
+            f"The data has one site ({cohort.sites[0]}), so none can be held out. Add sites, or name the "
+            "column that holds the hospital with --site-column."
+        )
+    study.named_sites()
+    TARGETS[cohort.task].metric_key(options.metric)
+    for text in options.by:
+        column, cuts = parse_by(text, cohort.column_names)
+        split_groups(cohort.column(column), cuts, text)
+    for adapter in study.adapters:
+        adapter.require(TARGETS[cohort.task].of(cohort.items))
+    for arm in study.arms:
+        _check_arm(study, arm)
+        if protocol == "each-site":
+            _check_sites(arm, len(cohort.sites) - 1, "With one site held out")
+        if arm.recipe.backbone:
+            backbone = from_spec("backbone", arm.recipe.backbone)
+            if cohort.kind == "slides":
+                make_geometry(study.tiling.size, options, backbone)
+            if arm.recipe.weights != SCRATCH:
+                warnings += backbone.warnings_for(cohort)
+    warnings += [*_unused_settings(study), *inspect_cohort(cohort).warnings]
+    return list(dict.fromkeys(warnings))
+
+
+def check_indexed(study: Study, indexed: Cohort) -> list[str]:
+    """Warn of the sites that indexing left with no samples, or refuse if the study needs them."""
+    blank = sorted(set(study.cohort.sites) - set(indexed.sites))
+    cause = f"No slide of {some(blank)} gave any {'features' if indexed.kind == 'features' else 'patches'}"
+    if blank and (len(indexed.sites) < 2 or set(blank) & set(study.named_sites())):
+        raise InputError(f"{cause}, so the study cannot use it. Check those slides, or use other sites.")
+    return [f"{cause}, so the study goes on without it."] if blank else []
+
+
+def check_folds(study: Study, folds: list[Fold]) -> list[str]:
+    """Refuse folds that cannot be trained or scored, and return warnings."""
+    items, options, unvalidated = study.cohort.items, study.options, []
+    target = TARGETS[study.cohort.task].of(items)
+    rules = {arm.recipe.select for arm in study.arms}
+    slides, finer = items["slide"].factorize()[0], "slide" if study.labels == "patient" else "patch"
+    for fold in folds:
+        title = f"With {fold.name} held out" if fold.name else "With all sites"
+        if shortfall := target.shortfall(items[fold.is_source]):
+            raise InputError(
+                f"{title}, the source sites {shortfall}. Check the labels and patient ids, or hold out "
+                "other sites with --holdout."
+            )
+        is_cut = (np.diff(slides) == 0) & (np.diff(fold.sides.codes) != 0)
+        if study.labels != "patch" and is_cut.any():
+            raise InputError(
+                f"{title}, {items['slide'].iloc[is_cut.argmax()]} is on two sides of the split, but is "
+                f"scored as one. Keep its rows together, or pass --labels {finer}."
+            )
+        for arm in study.arms:
+            domains = set(fold.domains[fold.sides == TRAIN])
+            _check_sites(arm, len(domains), title, is_pooled=SMALL_SITES in domains)
+        if not (fold.sides == VALIDATION).any():
+            if options.search > 1 and rules & {"source-validation", "last-step"}:
+                raise InputError(
+                    f"{title}, there are too few patients to validate on, so --search cannot choose. Use "
+                    "--select leave-one-site-out."
+                )
+            if "source-validation" in rules:
+                unvalidated.append(fold.name or "no site")
+    held_out = some(list(dict.fromkeys(unvalidated)))
+    warning = (
+        f"With {held_out} held out, there are too few patients to validate on, so runs keep their last step."
+    )
+    return [warning] if unvalidated else []
+
+
+def _check_labels(cohort: Cohort, labels: str) -> None:
     if labels == "slide" and (cohort.items["slide"] == "").any():
         raise InputError("--labels slide needs every patch's slide. Add a `slide` column to the manifest.")
     if labels == "patient" and (cohort.items["patient"] == "").all():
         raise InputError("--labels patient needs the patients. Add a `patient` column to the manifest.")
     if labels == "patient" and ((cohort.items["patient"] == "") & (cohort.items["slide"] == "")).any():
         raise InputError("--labels patient needs every patch's patient. Fill in the `patient` column.")
-    return labels
 
 
-def check_arm(arm: Arm, cohort: Cohort, labels: str, options: StudyOptions) -> None:
+def _check_arm(study: Study, arm: Arm) -> None:
     """Refuse a recipe whose parts do not go with each other, or with the data."""
-    recipe, aggregator = arm.recipe, arm.recipe.aggregator["name"]
+    recipe, aggregator, task = arm.recipe, arm.recipe.aggregator["name"], study.cohort.task
     if recipe.inputs == "pixels" and hasattr(registry().get("aggregator", aggregator), "bag_size"):
         raise InputError(f"The aggregator {aggregator} trains on a slide's features. Add --frozen.")
     if recipe.inputs == "pixels" and recipe.is_pooled:
         raise InputError(f"The aggregator {aggregator} pools a slide's features. Add --frozen.")
-    if labels == "patch" and (recipe.inputs == "bags" or recipe.is_pooled):
+    if study.labels == "patch" and (recipe.inputs == "bags" or recipe.is_pooled):
         raise InputError(
             f"The aggregator {aggregator} needs a label for each slide, but labels are per patch. "
             "Give a `slide` column in which no slide mixes labels."
@@ -55,40 +138,38 @@ def check_arm(arm: Arm, cohort: Cohort, labels: str, options: StudyOptions) -> N
         raise InputError(
             f"The transforms of {arm.name} need pixels, but the data are features. Leave that arm out."
         )
-    if recipe.backbone is None and (options.crop or options.input_size):
+    if recipe.backbone is None and (study.options.crop or study.options.input_size):
         raise InputError("--crop and --input-size need pixels, but the data are features. Leave them out.")
     if recipe.tune not in (None, FULL, FROZEN) and recipe.weights == SCRATCH:
         raise InputError(
             f"--tune {recipe.tune} keeps the other weights as they start. Leave out --weights none."
         )
     for plugin in plugins_of(recipe):
-        if cohort.task not in getattr(plugin, "tasks", (cohort.task,)):
+        if task not in getattr(plugin, "tasks", (task,)):
             raise InputError(
-                f"The {plugin.kind} {plugin.name} does not work with --task {cohort.task}, only with "
+                f"The {plugin.kind} {plugin.name} does not work with --task {task}, only with "
                 f"{' or '.join(plugin.tasks)}. Leave it out."  # type: ignore[attr-defined]
             )
 
 
-def check_sites(arm: Arm, available: int, situation: str, *, is_pooled: bool = False) -> None:
+def _check_sites(arm: Arm, available: int, situation: str, *, is_pooled: bool = False) -> None:
     needed = registry().get("algorithm", arm.recipe.algorithm["name"]).min_sites
     spare = arm.recipe.select == "leave-one-site-out"
     if available < needed + spare:
+        rule = " under --select leave-one-site-out" if spare else ""
+        hint = " Small sites count as one: --min-site-size 0 keeps them apart." if is_pooled else ""
         raise InputError(
-            f"{situation}, {arm.name} has {available} source site{'s' * (available != 1)} to train on but "
-            f"needs {needed + spare}{' under --select leave-one-site-out' * spare}. Add a site, or choose "
-            f"another {'rule' if available >= needed else 'method'}."
-            + " Small sites count as one: --min-site-size 0 keeps them apart."
-            * is_pooled
+            f"{situation}, {arm.name} has {counted(available, 'source site')} to train on but needs "
+            f"{needed + spare}{rule}. Add a site, or choose another "
+            f"{'rule' if available >= needed else 'method'}.{hint}"
         )
 
 
-def unused_settings(
-    request: Request, cohort: Cohort, arms: list[Arm], others: list[Configurable]
-) -> Iterator[str]:
-    """``others`` are what the study uses beside its arms."""
-    chosen = request.chosen()
-    by_arm = {arm.name: {(each.kind, each.name) for each in plugins_of(arm.recipe)} for arm in arms}
-    used = {("dataset", cohort.name), ("dataset", request.options.data)}.union(*by_arm.values())
+def _unused_settings(study: Study) -> Iterator[str]:
+    cohort, chosen = study.cohort, study.request.chosen()
+    others = [study.protocol, *study.adapters, *([study.tiling] if cohort.kind == "slides" else [])]
+    by_arm = {arm.name: {(each.kind, each.name) for each in plugins_of(arm.recipe)} for arm in study.arms}
+    used = {("dataset", cohort.name), ("dataset", study.options.data)}.union(*by_arm.values())
     used |= {(plugin.kind, plugin.name) for owner in others for plugin in _plugins_in(owner)}
     yield from _idle(chosen, used, "this study")
 
@@ -99,11 +180,17 @@ def unused_settings(
             yield from _idle(own, by_arm[name], f"the arm {name}")
     if cohort.kind != "slides" and (keys := list(chosen.section("tile"))):
         yield f"The data are not slides, so tiling options have no effect ({', '.join(keys)})."
-    study = chosen.section("study")
-    if cohort.kind == "features" and (
-        keys := [key for key in ("backbone", "weights", "tune") if key in study]
-    ):
+    keys = [key for key in ("backbone", "weights", "tune") if key in chosen.section("study")]
+    if cohort.kind == "features" and keys:
         yield f"The data are features, so there is no use for --{' or --'.join(keys)}."
+    if study.options.adapter and not study.options.local_labels:
+        yield "--adapter has no effect without --local-labels."
+    if study.protocol.name in ("each-site", "site-folds", "test-sites"):
+        for name in split_columns(cohort):
+            yield (
+                f"The table's column {name} says who trains, but this study makes its own folds. To use it, "
+                f"pass --split-column {name}."
+            )
 
 
 def _idle(settings: Settings, used: set[Name], user: str) -> Iterator[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,17 +16,19 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from dgpath.bench.features import cache_features
-from dgpath.bench.grid import Grid
-from dgpath.bench.jobs import Run
+from dgpath.bench.checks import check_study
+from dgpath.bench.features import cache_features, missing_features
+from dgpath.bench.jobs import Run, Shared
+from dgpath.bench.loading import load_study
 from dgpath.bench.overview import describe_plan, describe_study
-from dgpath.bench.plan import Plan, load_study, make_plan
+from dgpath.bench.plan import Plan, make_plan
 from dgpath.bench.request import Request
 from dgpath.bench.run import train_and_score
 from dgpath.bench.sample_tiling import SampleTiler
 from dgpath.console import warn
 from dgpath.data.folds import Fold
-from dgpath.data.indexed import with_rows
+from dgpath.data.indexed import save_indexed, with_rows
+from dgpath.data.splits import HOLDOUT, TEST, VALIDATION
 from dgpath.data.wording import counted
 from dgpath.errors import InputError
 from dgpath.executors.local import available_cores
@@ -64,21 +67,18 @@ class Costs:
 
 def dry_run(request: Request, console: Console) -> None:
     study = load_study(request)
-    options, store = study.request.options, study.request.options.store or study.cache / "patches"
-    describe_study(console, study)
+    describe_study(console, study, check_study(study))
     with TemporaryDirectory(prefix=".dry-run-", dir=study.cache) as scratch:
-        tiler = SampleTiler(store, Path(scratch), options.workers)
+        tiler = SampleTiler(study.store, Path(scratch), study.options.workers)
         with console.status("Reading the cohort"):
-            plan = make_plan(study, tiler, options.out.resolve(), inputs=Path(scratch))
-        plan.grid.save_inputs()
-        waiting = describe_plan(console, plan, len(study.warnings))
+            plan = make_plan(study, tiler, study.options.out.resolve(), inputs=Path(scratch))
+        waiting = describe_plan(console, plan)
         with console.status("Timing a few steps of each arm"):
             stages, seconds = estimate(plan, waiting, Path(scratch), console)
     _print_runs(console, plan, waiting, seconds)
     if waiting:
-        _print_stages(
-            console, plan, {"Tiling": Stage(store, tiler.untiled, tiler.seconds, tiler.bytes)} | stages
-        )
+        tiling = Stage(study.store, tiler.untiled, tiler.seconds, tiler.bytes)
+        _print_stages(console, plan, {"Tiling": tiling} | stages)
     else:
         console.print("Every run is finished. The command would only gather the results.")
     if tiler.untiled:
@@ -87,101 +87,91 @@ def dry_run(request: Request, console: Console) -> None:
             f"{tiler.sampled}, and finished runs cannot be recognised until they are tiled.",
             soft_wrap=True,
         )
-    console.print(f"Dry run: nothing was written to {options.out}.", soft_wrap=True)
+    console.print(f"Dry run: nothing was written to {study.options.out}.", soft_wrap=True)
 
 
 def estimate(
     plan: Plan, waiting: list[Run], scratch: Path, console: Console
 ) -> tuple[dict[str, Stage], dict[Path, float]]:
     """The stages, and each run's seconds. An arm that fails is left out, with a warning."""
-    items, seconds = plan.study.cohort.items, {}
-    stages = {"Frozen features": Stage(plan.study.cache)}
-    stages |= {name: Stage(plan.grid.shared.out) for name in ("Training", "Scoring", "Checkpoints")}
-    missing, checkpoints = {job.path: job for job in plan.grid.missing_features(waiting)}, []
+    patches, seconds = plan.cohort.items.groupby("site")["count"].sum(), {}
+    features, training, scoring = Stage(plan.cache), Stage(plan.shared.out), Stage(plan.shared.out)
+    missing, checkpoints = missing_features(waiting), []
     for arm in dict.fromkeys(run.arm for run in waiting):
         runs = [run for run in waiting if run.arm == arm]
         try:
-            costs = _measure(plan, runs[0], scratch)
+            costs = _measure(runs[0], scratch)
         except InputError:
             raise
         except Exception as error:  # A study would report it too, and go on with the other arms.
-            warn(
-                console, f"{arm} failed in its first steps, and is left out: {type(error).__name__}: {error}"
-            )
+            cause = f"{type(error).__name__}: {error}"
+            warn(console, f"{arm} failed in its first steps, and is left out: {cause}")
             continue
         for run in runs:
-            for path in {path for views in run.features.values() for path in views} & missing.keys():
-                count = items["count"][items["site"] == missing.pop(path).site].sum()
-                stages["Frozen features"].add(count * costs.encode, count * 4 * (run.card.feature_width or 0))
-            scored = _scored_samples(run)
-            stages["Training"].add(costs.training, costs.model_bytes * (1 if run.holdouts else 2))
-            stages["Scoring"].add(scored * costs.score, scored * costs.bytes_per_sample)
+            for site in (job.site for job in run.feature_jobs if missing.pop(job.path, None)):
+                features.add(patches[site] * costs.encode, patches[site] * 4 * run.card.feature_width)
+            scored = _samples(run, HOLDOUT, TEST)
+            training.add(costs.training, costs.model_bytes * (1 if run.holdouts else 2))
+            scoring.add(scored * costs.score, scored * costs.bytes_per_sample)
             seconds[run.folder] = costs.training + scored * costs.score
-            checkpoints.append(
-                costs.model_bytes * _CHECKPOINT_COPIES * (costs.training > run.checkpoint_seconds)
-            )
-    stages["Checkpoints"].bytes = sum(sorted(checkpoints)[-_workers(plan, "Training") :])
-    return stages, seconds
+            if costs.training > run.checkpoint_seconds:
+                checkpoints.append(costs.model_bytes * _CHECKPOINT_COPIES)
+    largest = sum(sorted(checkpoints)[-_workers(plan, "Training") :])
+    stages = {"Frozen features": features, "Training (models)": training, "Scoring": scoring}
+    return stages | {"Checkpoints (until a run ends)": Stage(plan.shared.out, bytes=largest)}, seconds
 
 
-def _measure(plan: Plan, whole: Run, scratch: Path) -> Costs:
-    run, grid = _miniature(plan, whole, scratch)
-    jobs, began = grid.missing_features([run]), perf_counter()
+def _measure(whole: Run, scratch: Path) -> Costs:
+    run, ticks = _miniature(whole, scratch / whole.fold_file.stem), []
+    jobs, began = missing_features([run]).values(), perf_counter()
     for job in jobs:
         cache_features(job)
-    items = run.shared.cohort.items
-    encoded = sum(items["count"][items["site"] == job.site].sum() for job in jobs)
-    encode, ticks = (perf_counter() - began) / max(encoded, 1), []
+    patches = run.shared.cohort.items.groupby("site")["count"].sum()
+    encode = (perf_counter() - began) / max(sum(patches[job.site] for job in jobs), 1)
     run.folder.mkdir(parents=True)
-    with run.shared.runtime(run.card.precision).applied():
+    with run.runtime.applied():
         record = train_and_score(run, run.folder / "work", lambda _: ticks.append(perf_counter()))
 
-    train, trials = whole.card.train, len(whole.trials) / len(run.trials)
-    score = record["seconds_scoring"] / max(_scored_samples(run), 1)
+    train, steps, scored = whole.card.train, run.card.train["steps"], max(_samples(run, HOLDOUT, TEST), 1)
+    score = record["seconds_scoring"] / scored
     step = float(np.median(np.diff(ticks))) if len(ticks) > 2 else 0.0
-    trainings = len(ticks) / run.card.train["steps"]
-    validated = min(train["validation_samples"], _samples(whole, "validation")) * min(
-        train["evaluations"], train["steps"]
-    )
-    more = trainings * (step * (train["steps"] - run.card.train["steps"]) + validated * score)
-    sizes = {path.name: path.stat().st_size for path in run.folder.glob("*.*")}
-    tables = (
-        2 * sum(size for name, size in sizes.items() if name.endswith(".csv")) / max(_scored_samples(run), 1)
-    )
-    model_bytes = sum(size for name, size in sizes.items() if not name.endswith(".csv"))
-    return Costs(
-        trials * (record["seconds"] - record["seconds_scoring"] + more), score, encode, model_bytes, tables
-    )
+    validations = min(train["evaluations"], train["steps"])
+    validated = validations * min(train["validation_samples"], _samples(whole, VALIDATION))
+    rest = len(ticks) / steps * (step * (train["steps"] - steps) + validated * score)
+    seconds = len(whole.trials) / len(run.trials) * (record["seconds"] - record["seconds_scoring"] + rest)
+    tables, files = (sum(path.stat().st_size for path in run.folder.glob(name)) for name in ("*.csv", "*.*"))
+    return Costs(seconds, score, encode, files - tables, 2 * tables / scored)
 
 
-def _miniature(plan: Plan, run: Run, scratch: Path) -> tuple[Run, Grid]:
+def _miniature(run: Run, scratch: Path) -> Run:
     """``run`` with a few steps and two trials at most, and of pixels a few for each site, class and side."""
-    study, fold = plan.study, Fold.load(run.fold_file)
-    items = study.cohort.items
+    cohort, fold = run.shared.cohort, Fold.load(run.fold_file)
+    items = cohort.items
     if run.card.geometry:
-        cells = items.groupby(
-            ["site", strata_of(items, study.cohort.task), np.asarray(fold.sides)], sort=False
-        )
+        cells = items.groupby(["site", strata_of(items, cohort.task), np.asarray(fold.sides)], sort=False)
         items = items[cells["count"].cumsum() - items["count"] < _PATCHES_PER_CELL]
         items = items.assign(count=items["count"].clip(upper=_PATCHES_PER_CELL))
-    fold = replace(fold, sides=fold.sides[items.index], domains=fold.domains[items.index])
-    arm = next(arm for arm in study.arms if arm.name == run.arm)
+    shared = replace(run.shared, out=scratch, cohort_file=scratch / "cohort.csv", device=_device(run.shared))
+    save_indexed(with_rows(cohort, items), shared.cohort_file)
+    fold_file = replace(fold, sides=fold.sides[items.index], domains=fold.domains[items.index]).save(scratch)
     few = {"steps": min(_STEPS, run.card.train["steps"]), "evaluations": 1}
-    arm = replace(arm, recipe=replace(arm.recipe, train=arm.recipe.train | few))
-    # A cluster's nodes may have the GPU that this machine lacks.
-    here = {
-        "executor": "local",
-        "device": _timing_device(plan),
-        "workers": plan.grid.workers,
-        "defaults": "current",
-    }
-    request = study.request.overruled(here | {"search": min(len(run.trials), 2)})
-    grid = Grid(request, with_rows(study.cohort, items), study.labels, [arm], scratch, study.cache, 1)
-    grid.features_folder = scratch / "features"
-    # A later seed, since the first also embeds a fixed number of samples.
-    small = grid.run(arm, fold, 1)
-    grid.save_inputs()
-    return small, grid
+    moved: dict[str, Any] = {"shared": shared, "fold_file": fold_file, "is_from_version1": False}
+
+    def in_scratch(files: dict[str, list[Path]]) -> dict[str, list[Path]]:
+        return {site: [scratch / path.name for path in views] for site, views in files.items()}
+
+    return replace(
+        run,
+        card=replace(run.card, train=run.card.train | few),
+        trials=[replace(trial, train=trial.train | few) for trial in run.trials[:2]],
+        shared=shared,
+        folder=scratch / run.name,
+        seed=1,  # The first seed also embeds a fixed number of samples.
+        fold_file=fold_file,
+        features=in_scratch(run.features),
+        feature_jobs=[replace(job, path=scratch / job.path.name, **moved) for job in run.feature_jobs],
+        pooled=in_scratch(run.pooled),
+    )
 
 
 def _samples(run: Run, *sides: str) -> int:
@@ -189,25 +179,21 @@ def _samples(run: Run, *sides: str) -> int:
     return rows["slide"].nunique() if run.pooled else rows["count"].sum()
 
 
-def _scored_samples(run: Run) -> int:
-    return _samples(run, "holdout", "test") if run.holdouts else 0
-
-
-def _timing_device(plan: Plan) -> str:
-    return plan.grid.shared.device if torch.cuda.is_available() else "cpu"
+def _device(shared: Shared) -> str:
+    """A cluster's nodes may have the GPU that this machine lacks."""
+    return shared.device if torch.cuda.is_available() else "cpu"
 
 
 def _workers(plan: Plan, stage: str) -> int:
-    request = plan.study.request
-    if request.options.executor == "slurm":
-        return request.options.workers or request.settings().build(SlurmOptions).parallel
-    return (request.options.workers or available_cores()) if stage == "Tiling" else plan.grid.workers
+    if plan.options.executor == "slurm":
+        return plan.options.workers or plan.request.settings().build(SlurmOptions).parallel
+    return (plan.options.workers or available_cores()) if stage == "Tiling" else plan.shared.workers
 
 
 def _print_runs(console: Console, plan: Plan, waiting: list[Run], seconds: dict[Path, float]) -> None:
     table = _table("Arm", "Held out", "Seeds to run", "Finished", "Each", text_columns=4)
     left = {run.folder for run in waiting}
-    for arm in plan.study.arms:
+    for arm in plan.arms:
         for fold in dict.fromkeys(run.fold for run in plan.runs):
             runs = [run for run in plan.runs if (run.arm, run.fold) == (arm.name, fold)]
             seeds = [
@@ -226,19 +212,18 @@ def _print_stages(console: Console, plan: Plan, stages: dict[str, Stage]) -> Non
         name: stage.seconds / max(min(_workers(plan, name), stage.jobs), 1) for name, stage in stages.items()
     }
     table = _table("Estimate", "Time", "Disk", text_columns=1)
-    titles = {"Training": "Training (models)", "Checkpoints": "Checkpoints (until a run ends)"}
     for name, stage in stages.items():
-        table.add_row(titles.get(name, name), _duration(waits[name]) or "–", decimal(round(stage.bytes)))
+        table.add_row(name, _duration(waits[name]) or "–", decimal(round(stage.bytes)))
     size = round(sum(stage.bytes for stage in stages.values()))
     table.add_section()
     table.add_row("Total", _duration(sum(waits.values())) or "–", decimal(size), style="bold")
     console.print(table, "", sep="\n")
-    place = "this machine's GPU" if _timing_device(plan) == "cuda" else "this machine's CPU"
+    place = "this machine's GPU" if _device(plan.shared) == "cuda" else "this machine's CPU"
     runs = counted(_workers(plan, "Training"), "run")
-    on_cluster = plan.study.request.options.executor == "slurm"
+    left_out = ", the queue and how fast the cluster is" if plan.options.executor == "slurm" else ""
     console.print(
         f"A rough guide, from a few steps of each arm on {place}, for {runs} at a time. It leaves out "
-        f"the report{', the queue and how fast the cluster is' * on_cluster}.",
+        f"the report{left_out}.",
         soft_wrap=True,
     )
     _warn_of_space(console, list(stages.values()))

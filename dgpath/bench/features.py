@@ -10,10 +10,10 @@ import torch
 from filelock import FileLock
 
 from dgpath.bench.jobs import FeatureJob, Run, Shared
-from dgpath.bench.progress import Reporter
 from dgpath.data.folds import Fold
 from dgpath.data.readers import OpenRows
 from dgpath.data.splits import TRAIN
+from dgpath.executors.progress import Reporter
 from dgpath.files import atomic_path, is_sealed, remove_partials, seal
 from dgpath.plugin.base import from_spec
 from dgpath.training.encoder import FrozenEncoder
@@ -25,9 +25,14 @@ FEATURES_FORMAT = 1
 _MOST_BYTES_IN_MEMORY = 2**29  # of imported features, in each worker
 
 
+def missing_features(runs: list[Run]) -> dict[Path, FeatureJob]:
+    jobs = {job.path: job for run in runs for job in run.feature_jobs if not job.is_from_version1}
+    return {path: jobs[path] for path in sorted(jobs) if not is_sealed(path)}
+
+
 def cache_features(job: FeatureJob) -> None:
     job.path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(job.path.with_suffix(".lock")), job.shared.runtime(job.precision).applied():
+    with FileLock(job.path.with_suffix(".lock")), job.shared.runtime(job.card.precision).applied():
         if not is_sealed(job.path):
             with torch.no_grad(), explain_out_of_memory("Lower --input-size or --workers."):
                 items = job.shared.cohort.items
@@ -42,26 +47,27 @@ def open_rows(run: Run, rows: pd.DataFrame) -> OpenRows:
         arrays = {site: [_pooled(run, site, view) for view in range(len(run.pooled[site]))] for site in sites}
     elif run.features:
         arrays = {site: [_mapped(path) for path in run.features[site]] for site in sites}
-    elif (
-        run.card.feature_width
-        and cohort.items["count"].sum() * run.card.feature_width * 4 < _MOST_BYTES_IN_MEMORY
-    ):
+    elif 0 < cohort.items["count"].sum() * (run.card.feature_width or 0) * 4 < _MOST_BYTES_IN_MEMORY:
         arrays = {site: [_imported(run.shared, site)] for site in sites}
     else:
         return OpenRows.from_files(cohort, rows, run.card.geometry.patch_size if run.card.geometry else None)
     return OpenRows.from_arrays(cohort, rows, arrays, pooled=bool(run.pooled))
 
 
+def fitted_patches(job: Run | FeatureJob) -> OpenRows:
+    """The patches on which a frozen backbone's transforms are fitted."""
+    assert job.card.geometry
+    training = job.shared.cohort.items[Fold.load(job.fold_file).sides == TRAIN]
+    return OpenRows.from_files(job.shared.cohort, training, job.card.geometry.patch_size)
+
+
 def _encoded(job: FeatureJob, rows: pd.DataFrame) -> Iterator[np.ndarray]:
-    cohort, runtime, geometry = job.shared.cohort, job.shared.runtime(job.precision), job.geometry
-    backbone = from_spec("backbone", job.backbone)
+    cohort, runtime, geometry = job.shared.cohort, job.shared.runtime(job.card.precision), job.card.geometry
+    assert geometry and job.card.backbone
+    backbone = from_spec("backbone", job.card.backbone)
     transforms = [from_spec("transform", spec) for spec in job.transforms]
     pixels = PixelPipeline(geometry.crop, geometry.input_size, transforms, backbone).to(runtime.device)
-    if pixels.needs_fit:
-        training = cohort.items[Fold.load(job.fold_file).sides == TRAIN]
-        patches = OpenRows.from_files(cohort, training, geometry.patch_size).patches_to_fit()
-        runtime.reseed("fit transforms")
-        pixels.fit(runtime.upload(runtime.stage(patches)))
+    pixels.fit_on(fitted_patches(job), runtime)
     pixels.train(job.view > 0)
     encoder = FrozenEncoder(backbone, geometry.input_size, job.weights, bfloat16=runtime.precision == "bf16")
     encoder.to(runtime.device)
@@ -81,14 +87,11 @@ def _pooled(run: Run, site: str, view: int) -> np.ndarray:
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not is_sealed(path):
-            rows, aggregator = (
-                cohort.items[cohort.items["site"] == site],
-                from_spec("aggregator", run.card.aggregator),
-            )
+            rows = cohort.items[cohort.items["site"] == site]
+            aggregator = from_spec("aggregator", run.card.aggregator)
             if run.features:
-                opened = OpenRows.from_arrays(
-                    cohort, rows, {site: [_mapped(run.features[site][view])]}, pooled=False
-                )
+                arrays = {site: [_mapped(run.features[site][view])]}
+                opened = OpenRows.from_arrays(cohort, rows, arrays, pooled=False)
             else:
                 opened = OpenRows.from_files(cohort, rows, None)
             spans = opened.slides().rows[["start", "count"]].to_numpy()

@@ -3,22 +3,23 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from dgpath.bench.arms import Recipe
 from dgpath.data.cohort import Cohort, ItemKind
 from dgpath.data.indexed import load_indexed
-from dgpath.training.card import Geometry, ModelCard, Spec
+from dgpath.training.card import ModelCard, Spec
+from dgpath.training.recipe import Training
 from dgpath.training.runtime import Runtime, fastest_precision
 
 
 @dataclass(frozen=True)
 class Shared:
-    """What all of a study's jobs have in common."""
+    """What all of a study's jobs have in common. So many ``workers`` run side by side."""
 
     out: Path
     cohort_file: Path
     kind: ItemKind
     task: str
     device: str
+    workers: int
     threads: int | None
 
     @property
@@ -31,9 +32,8 @@ class Shared:
 
     def runtime(self, precision: str) -> Runtime:
         """``auto`` is left only on a cluster, whose nodes differ from the machine that submits."""
-        return Runtime(
-            self.device, fastest_precision(self.device) if precision == "auto" else precision, self.threads
-        )
+        settled = fastest_precision(self.device) if precision == "auto" else precision
+        return Runtime(self.device, settled, self.threads)
 
 
 @dataclass(frozen=True)
@@ -44,20 +44,19 @@ class FeatureJob:
     path: Path
     site: str
     fold_file: Path
-    backbone: Spec
+    card: ModelCard
     weights: Path | None
-    precision: str
-    geometry: Geometry
     transforms: list[Spec]
     view: int
+    is_from_version1: bool = False
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(Training):
     """One arm, seed and fold. A final model holds out nothing, and its ``fold`` has no name.
 
-    ``card`` describes the first of the ``trials``. ``features`` are each site's cached views under a frozen
-    backbone, and ``pooled`` the same with a row for each slide. ``metric`` is what selection goes by.
+    ``features`` are each site's cached views under a frozen backbone, which the ``feature_jobs`` make, and
+    ``pooled`` the same with a row for each slide.
     """
 
     shared: Shared
@@ -67,13 +66,13 @@ class Run:
     fold: str
     fold_file: Path
     holdouts: list[str]
-    card: ModelCard
-    trials: list[Recipe]
-    weights: Path | None
-    metric: str | None
     features: dict[str, list[Path]]
+    feature_jobs: list[FeatureJob]
     pooled: dict[str, list[Path]]
-    checkpoint_seconds: float
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.shared.runtime(self.card.precision)
 
     @property
     def title(self) -> str:

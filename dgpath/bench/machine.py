@@ -6,8 +6,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from dgpath.bench.arms import Arm
 from dgpath.bench.options import StudyOptions
+from dgpath.bench.recipes import Arm
 from dgpath.bench.request import Request
 from dgpath.executors.base import Executor
 from dgpath.executors.choose import make_executor

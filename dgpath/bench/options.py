@@ -9,8 +9,7 @@ from dgpath.errors import InputError
 from dgpath.plugin.base import Configurable
 from dgpath.plugin.options import option
 from dgpath.slides.options import PAPER_TILING
-
-Selection = Literal["patient-folds", "source-validation", "leave-one-site-out", "last-step"]
+from dgpath.training.options import Selection
 
 
 class StudyOptions(Configurable):
@@ -91,18 +90,6 @@ def listed(value: str | list[str] | None) -> list[str]:
     entries = [value] if isinstance(value, str) else value or []
     return list(dict.fromkeys(name.strip() for entry in entries for name in entry.split(",") if name.strip()))
 
-
-# Hundreds of slide vectors make a convex problem that a few steps solve, and need a penalty, not depth.
-POOLED: dict[str, Any] = {
-    "train.head": "linear",
-    "train.width": 64,
-    "train.steps": 400,
-    "train.batch_size": 96,
-    "train.lr": 0.03,
-    "train.weight_decay": 0,
-}
-# Up to this width the problem is well enough conditioned to be solved in fewer, longer steps.
-NARROW_WIDTH, NARROW = 256, {"train.steps": 100, "train.lr": 0.06}
 
 PAPER: dict[str, Any] = {
     **PAPER_TILING,

@@ -3,7 +3,8 @@
 from rich.console import Console
 
 from dgpath.bench.jobs import Run
-from dgpath.bench.plan import Plan, Study
+from dgpath.bench.loading import Study
+from dgpath.bench.plan import Plan
 from dgpath.bench.run import RUN_FILE, damage_of
 from dgpath.console import warn
 from dgpath.data.batches import balanced_size
@@ -13,7 +14,7 @@ from dgpath.training.tuning import FULL
 from dgpath.training.weights import PRETRAINED, SCRATCH
 
 
-def describe_study(console: Console, study: Study) -> None:
+def describe_study(console: Console, study: Study, warnings: list[str]) -> None:
     cohort = study.cohort
     what = "feature files" if cohort.kind == "features" else cohort.kind
     target = TARGETS[cohort.task].of(cohort.items)
@@ -32,13 +33,13 @@ def describe_study(console: Console, study: Study) -> None:
             lines.append(f"Backbone: {name}{f', {recipe.tune}' * (recipe.tune != FULL)}, {start}.")
     for line in dict.fromkeys(lines):
         console.print(line, soft_wrap=True)
-    for message in study.warnings:
+    for message in warnings:
         warn(console, message)
 
 
-def describe_plan(console: Console, plan: Plan, warnings_shown: int) -> list[Run]:
+def describe_plan(console: Console, plan: Plan) -> list[Run]:
     """Returns the runs that are left to train."""
-    for message in plan.study.warnings[warnings_shown:]:
+    for message in plan.warnings:
         warn(console, message)
     for note in (*_small_sites(plan), *plan.notes):
         console.print(note, soft_wrap=True)
@@ -49,18 +50,18 @@ def describe_plan(console: Console, plan: Plan, warnings_shown: int) -> list[Run
         elif damage := damage_of(run):
             warn(console, f"{damage}. Its run is trained again.")
             waiting.append(run)
-    done, card = len(plan.runs) - len(waiting), plan.runs[len(plan.study.arms) - 1].card
+    done, card = len(plan.runs) - len(waiting), plan.runs[len(plan.arms) - 1].card
     batch = balanced_size(card.train["batch_size"], len(card.domains or ()), len(card.classes))
     inputs = f" of {card.geometry.input_size} px" if card.geometry else ""
     inputs += f" at {card.effective_mpp:.3g} µm/px" if card.effective_mpp else ""
     folds = f" in {counted(len(plan.folds[0]), 'fold')}" * (len(plan.folds[0]) != len(plan.holdouts))
-    arms = ", ".join(arm.name for arm in plan.study.arms)
-    is_alike = len({arm.recipe.train["steps"] for arm in plan.study.arms}) == 1
+    arms = ", ".join(arm.name for arm in plan.arms)
+    is_alike = len({arm.recipe.train["steps"] for arm in plan.arms}) == 1
     console.print(
         f"Runs: {len(plan.runs)}{f' ({done} finished already)' * bool(done)} for "
         f"{arms}, with {counted(len(plan.holdouts), 'held-out site')}"
         f"{folds} and {counted(len(plan.folds), 'seed')}. {'Each' if is_alike else 'ERM'} takes "
-        f"{counted(card.train['steps'], 'step')} of {batch} samples{inputs}, on {plan.grid.shared.device} in "
+        f"{counted(card.train['steps'], 'step')} of {batch} samples{inputs}, on {plan.shared.device} in "
         f"{card.precision}.",
         soft_wrap=True,
     )
@@ -68,20 +69,14 @@ def describe_plan(console: Console, plan: Plan, warnings_shown: int) -> list[Run
 
 
 def _small_sites(plan: Plan) -> list[str]:
-    study, small = plan.study, plan.small_sites
-    rows = study.cohort.items[study.cohort.items["site"].isin(small)]
-    size = rows["count"].sum() if study.labels == "patch" else rows["slide"].nunique()
-    units = {"patch": "patches"}.get(study.labels, f"{study.labels}s")
+    if not (small := plan.small_sites):
+        return []
+    rows = plan.cohort.items[plan.cohort.items["site"].isin(small)]
+    size = rows["count"].sum() if plan.labels == "patch" else rows["slide"].nunique()
+    units = "patches" if plan.labels == "patch" else f"{plan.labels}s"
     scored = len(set(small) & set(plan.holdouts))
-    fate = (
-        "are not held out"
-        if not scored
-        else "are scored"
-        if scored == len(small)
-        else f"{scored} of them are scored"
-    )
-    line = (
-        f"Small sites: {len(small)} with under {study.request.options.min_site_size} {units} each "
-        f"({size:,} in all) train as one domain, and {fate} (--min-site-size)."
-    )
-    return [line] if small else []
+    fate = {0: "are not held out", len(small): "are scored"}.get(scored, f"{scored} of them are scored")
+    return [
+        f"Small sites: {len(small)} with under {plan.options.min_site_size} {units} each ({size:,} in all) "
+        f"train as one domain, and {fate} (--min-site-size)."
+    ]

@@ -155,9 +155,6 @@ class Request:
     def with_defaults(self, settings: Mapping[str, Any]) -> "Request":
         return replace(self, defaults=merge(as_tree(settings), self.defaults))
 
-    def overruled(self, settings: Mapping[str, Any]) -> "Request":
-        return replace(self, user=(*self.user, as_tree(settings)))
-
     def settings(
         self, defaults: Mapping[str, Any] | None = None, arm: Mapping[str, Any] | None = None
     ) -> Settings:

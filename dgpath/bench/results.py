@@ -14,7 +14,6 @@ import dgpath
 from dgpath.adaptation.rehearsal import summarise_rehearsals
 from dgpath.bench.arms import BASELINE
 from dgpath.bench.jobs import Run
-from dgpath.bench.outputs import ROW_COLUMNS
 from dgpath.bench.plan import Plan
 from dgpath.bench.run import PRETRAINED_EMBEDDINGS, RUN_FILE, RUN_FORMAT
 from dgpath.data.folds import Fold
@@ -27,6 +26,7 @@ from dgpath.executors.local import available_cores
 from dgpath.files import read_versioned_json
 from dgpath.spreadsheet import read_csv
 from dgpath.targets import TARGETS, Target
+from dgpath.training.inference import ROW_COLUMNS
 
 _PACKAGES = ("torch", "torchvision", "timm", "numpy", "scikit-learn")
 _SAMPLES_PER_CELL = 4
@@ -46,8 +46,7 @@ def collect(
     adapted: pd.DataFrame | None,
     command: str,
 ) -> Collected:
-    study, out = plan.study, plan.grid.shared.out
-    order, target = [arm.name for arm in study.arms], TARGETS[study.cohort.task].of(study.cohort.items)
+    order, target = [arm.name for arm in plan.arms], TARGETS[plan.cohort.task].of(plan.cohort.items)
     finished = sorted(finished, key=lambda run: (order.index(run.arm), run.seed))
     scored = [run for run in finished if run.holdouts]
     held_out, sources = (_gather(scored, f"{name}predictions.csv", target) for name in ("", "source_"))
@@ -68,7 +67,7 @@ def collect(
             if name
         ],
         "arms": [
-            {"name": arm.name, **vars(arm.recipe), "baselines": list(arm.baselines)} for arm in study.arms
+            {"name": arm.name, **vars(arm.recipe), "baselines": list(arm.baselines)} for arm in plan.arms
         ],
         "runs": [
             record | {"holdout": site} for run in scored for record in [_record(run)] for site in run.holdouts
@@ -76,7 +75,7 @@ def collect(
         "final": [_record(run) | {"holdout": None} for run in finished if not run.holdouts],
         "failures": failures,
         "pretrained_embeddings": {
-            run.fold: (run.folder / PRETRAINED_EMBEDDINGS).relative_to(out).as_posix()
+            run.fold: (run.folder / PRETRAINED_EMBEDDINGS).relative_to(plan.shared.out).as_posix()
             for run in scored
             if run.arm == BASELINE and run.seed == 0
         },
@@ -89,7 +88,7 @@ def collect(
     }
     results = score_study(results, predictions, sources)
     if adapted is not None:
-        metric = study.request.options.metric or target.verdict_metrics[0]
+        metric = plan.options.metric or target.verdict_metrics[0]
         results["local_labels"] = summarise_rehearsals(adapted, metric, target) if len(adapted) else []
         tables["local_labels.csv"] = adapted
     return Collected(results, tables, _sample_patches(plan, target))
@@ -117,21 +116,22 @@ def _gather(runs: list[Run], name: str, target: Target) -> pd.DataFrame:
 
 def _add_subgroups(plan: Plan, predictions: pd.DataFrame) -> list[str]:
     """Give ``predictions`` the columns of ``--by``, and return that flag as it names them there."""
-    cohort, by = plan.study.cohort, []
-    key = "id" if plan.study.labels == "patch" and cohort.kind == "patches" else "slide"
+    cohort, by = plan.cohort, []
+    key = "id" if plan.labels == "patch" and cohort.kind == "patches" else "slide"
     taken = {*predictions, "site"}
-    for text in plan.study.request.options.by:
+    for text in plan.options.by:
         column, cuts = parse_by(text, cohort.column_names)
         # Under --label-column age, the table's own `label` is a covariate.
         name = f"{column} in the table" if column in taken and column in cohort.covariates else column
         if name not in taken:
             predictions[name] = predictions[key].map(cohort.column(column).groupby(cohort.items[key]).first())
-        by.append(text if name == column else name + f":{','.join(map(str, cuts))}" * bool(cuts))
+        renamed = f"{name}:{','.join(map(str, cuts))}" if cuts else name
+        by.append(text if name == column else renamed)
     return by
 
 
 def _splits(plan: Plan, fold: Fold) -> pd.DataFrame:
-    items = plan.study.cohort.items
+    items = plan.cohort.items
     table = items[["site"]].assign(
         group=groups_of(items), split=np.asarray(fold.sides), domain=np.asarray(fold.domains)
     )
@@ -140,34 +140,34 @@ def _splits(plan: Plan, fold: Fold) -> pd.DataFrame:
 
 
 def _config(plan: Plan) -> dict[str, Any]:
-    study, recipe = plan.study, plan.study.arms[0].recipe
-    return study.request.options.options | {
-        "task": study.cohort.task,
+    recipe = plan.arms[0].recipe
+    return plan.options.options | {
+        "task": plan.cohort.task,
         "backbone": recipe.backbone or {"name": "imported features"},
         "weights": recipe.weights,
         "tune": recipe.tune,
         "frozen": recipe.tune == "frozen",
         "select": recipe.select,
         "selection": recipe.select,
-        "labels": study.labels,
-        "protocol": study.protocol.spec,
+        "labels": plan.labels,
+        "protocol": plan.protocol.spec,
         "aggregator": recipe.aggregator,
         "train": recipe.train,
         "tile": plan.runs[0].card.tiling,
-        "table": study.request.settings().section("table"),
+        "table": plan.request.settings().section("table"),
     }
 
 
 def _cohort(plan: Plan, target: Target) -> dict[str, Any]:
-    study, cohort, items = plan.study, plan.study.cohort, plan.study.cohort.items
-    scored = items if study.labels == "patch" else by_slide(items, cohort.task).assign(count=1)
+    cohort, items = plan.cohort, plan.cohort.items
+    scored = items if plan.labels == "patch" else by_slide(items, cohort.task).assign(count=1)
     counts = scored.groupby(["site", target.named_strata(scored)])["count"].sum()
     groups = groups_of(items)
     return {
         "name": cohort.name,
         "kind": cohort.kind,
         "synthetic": cohort.synthetic,
-        "labels": study.labels,
+        "labels": plan.labels,
         "sites": cohort.sites,
         "small_sites": plan.small_sites,
         "classes": target.stratum_names,
@@ -175,15 +175,15 @@ def _cohort(plan: Plan, target: Target) -> dict[str, Any]:
             site: {label: int(count) for label, count in counts[site].items()} for site in cohort.sites
         },
         "patients": groups.mask(groups == "").groupby(items["site"]).nunique().to_dict(),
-        "mpp": plan.runs[len(study.arms) - 1].card.effective_mpp,
-        "items": plan.grid.shared.cohort_file.relative_to(plan.grid.shared.out).as_posix(),
-        "warnings": study.warnings,
+        "mpp": plan.runs[len(plan.arms) - 1].card.effective_mpp,
+        "items": plan.shared.cohort_file.relative_to(plan.shared.out).as_posix(),
+        "warnings": plan.warnings,
     }
 
 
 def _hardware(plan: Plan) -> dict[str, Any]:
     """Of the machine that ran the command. Each run records its own device, precision and threads."""
-    has_gpu = plan.grid.shared.device == "cuda" and torch.cuda.is_available()
+    has_gpu = plan.shared.device == "cuda" and torch.cuda.is_available()
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": torch.backends.cpu.get_cpu_capability(),
@@ -194,7 +194,7 @@ def _hardware(plan: Plan) -> dict[str, Any]:
 
 
 def _sample_patches(plan: Plan, target: Target) -> dict[str, np.ndarray] | None:
-    cohort, geometry = plan.study.cohort, plan.runs[0].card.geometry
+    cohort, geometry = plan.cohort, plan.runs[0].card.geometry
     if geometry is None:
         return None
     opened = OpenRows.from_files(cohort, cohort.items, geometry.patch_size).with_strata(target)

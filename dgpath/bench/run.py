@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,16 @@ from filelock import FileLock
 
 from dgpath.adaptation.adapter import Adapter
 from dgpath.adaptation.rehearsal import rehearse
+from dgpath.adaptation.sources import summarise
 from dgpath.bench import version1
 from dgpath.bench.arms import BASELINE
-from dgpath.bench.features import open_rows
+from dgpath.bench.embeddings import save_embeddings
+from dgpath.bench.features import fitted_patches, open_rows
 from dgpath.bench.jobs import Run
-from dgpath.bench.outputs import predict_rows, save_embeddings, score_rows, summarise
-from dgpath.bench.progress import Reporter
-from dgpath.bench.trials import Trials
 from dgpath.data.folds import Fold
-from dgpath.data.readers import OpenRows
 from dgpath.data.splits import DROPPED, HOLDOUT, TEST, VALIDATION
 from dgpath.errors import InputError, NewerFormatError
+from dgpath.executors.progress import Reporter
 from dgpath.files import (
     checksums,
     file_digest,
@@ -32,12 +32,14 @@ from dgpath.files import (
     write_checked_json,
 )
 from dgpath.spreadsheet import write_csv
-from dgpath.training.model import Model, load_model
+from dgpath.training.inference import predict_rows, score_rows
+from dgpath.training.model import load_model
 from dgpath.training.model_files import copy_file
 from dgpath.training.runtime import explain_out_of_memory
+from dgpath.training.trials import Trials
 
 RUN_FORMAT = 2
-RUN_FILE, PRETRAINED_EMBEDDINGS = "run.json", "pretrained_embeddings.npz"
+RUN_FILE, ERROR_FILE, PRETRAINED_EMBEDDINGS = "run.json", "error.txt", "pretrained_embeddings.npz"
 _TRAINING_SHARE = 0.95
 _LESS_MEMORY = "Lower --batch-size, --input-size or --workers, or train less with --tune last:N or frozen."
 
@@ -46,14 +48,14 @@ def execute_run(run: Run) -> None:
     """Safe to call again after a kill, and from two commands at once."""
     run.folder.mkdir(parents=True, exist_ok=True)
     work = run.folder / "work"
-    with FileLock(run.folder / ".lock"), run.shared.runtime(run.card.precision).applied():
-        if not is_finished(run):
+    with FileLock(run.folder / ".lock"), run.runtime.applied():
+        if not (run.folder / RUN_FILE).exists() or damage_of(run):
             (run.folder / RUN_FILE).unlink(missing_ok=True)
             remove_partials(run.folder)
             remove_partials(work)
             with explain_out_of_memory(_LESS_MEMORY):
-                record = train_and_score(run, work)
-            names = sorted(path.name for path in run.folder.glob("[!.]*.*") if path.name != "error.txt")
+                record = train_and_score(run, work, Reporter(run.shared.progress_folder, run.name))
+            names = sorted(path.name for path in run.folder.glob("[!.]*.*") if path.name != ERROR_FILE)
             write_checked_json(run.folder / RUN_FILE, record | {"files": checksums(run.folder, names)})
         shutil.rmtree(work, ignore_errors=True)
 
@@ -72,28 +74,28 @@ def damage_of(run: Run) -> str | None:
     return None
 
 
-def is_finished(run: Run) -> bool:
-    return (run.folder / RUN_FILE).exists() and damage_of(run) is None
-
-
-def train_and_score(run: Run, work: Path, report: Any = None) -> dict[str, Any]:
+def train_and_score(run: Run, work: Path, report: Callable[[float], None]) -> dict[str, Any]:
     began, rows = time.perf_counter(), _rows(run)
-    report = report or Reporter(run.shared.progress_folder, run.name)
     sources = open_rows(run, rows[~rows["side"].isin([HOLDOUT, DROPPED])])
-    side = sources.rows["side"]
-    trials = Trials(run, sources, work, lambda share: report(share * _TRAINING_SHARE))
+    side, patches = sources.rows["side"], fitted_patches(run) if run.card.is_frozen else None
+    trials = Trials(run, run.runtime, sources, patches, work, lambda share: report(share * _TRAINING_SHARE))
     model, record = trials.best()
     if run.holdouts:
         write_csv(predict_rows(model, sources.take(side == TEST)), run.folder / "source_predictions.csv")
     model, trained_on = trials.refit(model, record)
     summarise(model, trained_on, sources.rows["patient"])
     trained = time.perf_counter()
+
     if run.holdouts:
         model.save_beside(run.folder, shared_backbone(run))
         held_out = open_rows(run, rows[rows["side"] == HOLDOUT])
         write_csv(predict_rows(model, held_out), run.folder / "predictions.csv")
-        unseen = sources.take(side.isin([VALIDATION, TEST]))
-        record["diagnostics"] = None if run.seed else _diagnose(run, model, trials, held_out, unseen)
+        record["diagnostics"], sides = None, (held_out, sources.take(side.isin([VALIDATION, TEST])))
+        if run.seed == 0:
+            record["diagnostics"] = save_embeddings(run.folder / "embeddings.npz", model, *sides)
+        if run.seed == 0 and run.arm == BASELINE:
+            untrained = model if run.card.feature_width else trials.new_model(0, trials.training)
+            save_embeddings(run.folder / PRETRAINED_EMBEDDINGS, untrained, *sides, backbone_only=True)
     else:
         model.save(run.folder)
     header = {"format": RUN_FORMAT, "algo": run.arm, "seed": run.seed, "fold": run.fold or None}
@@ -102,10 +104,9 @@ def train_and_score(run: Run, work: Path, report: Any = None) -> dict[str, Any]:
     return header | runtime | seconds | record
 
 
-def rehearse_adapting(job: tuple[Run, list[Adapter], list[int]]) -> pd.DataFrame:
+def rehearse_adapting(run: Run, adapters: list[Adapter], counts: list[int]) -> pd.DataFrame:
     """A finished run's predictions at each held-out site, before and after a few patients are labelled."""
-    run, adapters, counts = job
-    with run.shared.runtime(run.card.precision).applied():
+    with run.runtime.applied():
         model, rows, tables = load_model(run.folder, device=run.shared.device), _rows(run), []
         for site, own in rows[rows["side"] == HOLDOUT].groupby("site"):
             scored_rows, scored = score_rows(model, open_rows(run, own), describe=True)
@@ -127,10 +128,3 @@ def shared_backbone(run: Run) -> Path | None:
 def _rows(run: Run) -> pd.DataFrame:
     fold = Fold.load(run.fold_file)
     return run.shared.cohort.items.assign(side=fold.sides, domain=np.asarray(fold.domains))
-
-
-def _diagnose(run: Run, model: Model, trials: Trials, *sides: OpenRows) -> dict[str, Any]:
-    if run.arm == BASELINE:
-        untrained = model if run.card.feature_width else trials.new_model(0, trials.training)
-        save_embeddings(run.folder / PRETRAINED_EMBEDDINGS, untrained, sides, backbone_only=True)
-    return save_embeddings(run.folder / "embeddings.npz", model, sides)

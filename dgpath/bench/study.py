@@ -1,7 +1,7 @@
 """A study from start to end."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
@@ -10,11 +10,12 @@ from filelock import FileLock
 from pandas.api.types import is_list_like
 from rich.console import Console
 
-from dgpath.bench.checks import plugins_of
+from dgpath.bench.checks import check_study, plugins_of
 from dgpath.bench.folder import claim, publish
+from dgpath.bench.loading import Study, load_study
 from dgpath.bench.machine import executor_for
 from dgpath.bench.overview import describe_plan, describe_study
-from dgpath.bench.plan import Plan, load_study, make_plan
+from dgpath.bench.plan import make_plan
 from dgpath.bench.receipt import Receipt
 from dgpath.bench.request import Request
 from dgpath.bench.results import collect
@@ -133,15 +134,18 @@ def run_study(
 def conduct(
     request: Request, console: Console, command: str, data: Any = None, receipt: Receipt | None = None
 ) -> StudyResult:
+    """The whole study: cohort and arms, folds, a model for each, their predictions, scores and report."""
     study = load_study(request, data)
-    request, options = study.request, study.request.options
+    options, warnings = study.options, check_study(study)
     out = claim(options.out)
-    describe_study(console, study)
-    executor = executor_for(request, out, options.workers or available_cores(), threads=1)
-    store = options.store or study.cache / "patches"
-    plan = make_plan(study, partial(tile_slides, store_folder=store, executor=executor, console=console), out)
-    plan.grid.save_inputs()
-    waiting = describe_plan(console, plan, len(study.warnings))
+    describe_study(console, study, warnings)
+
+    executor = executor_for(study.request, out, options.workers or available_cores(), threads=1)
+    plan = make_plan(
+        study, partial(tile_slides, store_folder=study.store, executor=executor, console=console), out
+    )
+    waiting = describe_plan(console, plan)
+    plan = replace(plan, warnings=warnings + plan.warnings)
 
     workers = Workers(plan, console)
     finished = workers.train(waiting)
@@ -154,7 +158,7 @@ def conduct(
 
             with console.status("Writing the report"):
                 console.print(f"Report: {write_report(out)}", soft_wrap=True)
-        if receipt and receipt.out == out and not workers.failures and (inputs := _input_files(plan)):
+        if receipt and receipt.out == out and not workers.failures and (inputs := _input_files(study)):
             receipt.write(inputs)
     console.print(f"Results, predictions and models: {out}", soft_wrap=True)
     if results["final"]:
@@ -164,18 +168,12 @@ def conduct(
     return StudyResult(out, results)
 
 
-def _input_files(plan: Plan) -> list[str | Path]:
+def _input_files(study: Study) -> list[str | Path]:
     """Every file that the results depend on, where that is known: for a manifest of features."""
-    study, table = plan.study, plan.study.request.settings().section("table")
-    is_listed = (
-        study.cohort.kind == "features" and Path(study.request.options.data).is_file() and "root" not in table
-    )
+    manifest, table = study.options.data, study.request.settings().section("table")
+    is_listed = study.cohort.kind == "features" and Path(manifest).is_file() and "root" not in table
     if not is_listed or any(isinstance(extra, type) for extra in registry().extras):
         return []
-    plugins = [
-        study.protocol,
-        *study.adapters,
-        *(each for arm in study.arms for each in plugins_of(arm.recipe)),
-    ]
-    named = [path for plugin in plugins for path in option_files(plugin)]
-    return [study.request.options.data, table.get("clinical", ""), *plan.listed_files, *named]
+    of_arms = [plugin for arm in study.arms for plugin in plugins_of(arm.recipe)]
+    named = [path for plugin in (study.protocol, *study.adapters, *of_arms) for path in option_files(plugin)]
+    return [manifest, table.get("clinical", ""), *study.cohort.items["path"], *named]

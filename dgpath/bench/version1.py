@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import safetensors
 
-from dgpath.bench.arms import Recipe
 from dgpath.bench.jobs import Run
 from dgpath.bench.options import StudyOptions
 from dgpath.bench.request import Request
@@ -25,7 +25,12 @@ from dgpath.plugin.fingerprint import class_key, option_files, own_bases
 from dgpath.plugin.registry import registry
 from dgpath.spreadsheet import read_csv
 from dgpath.training.card import ModelCard, Spec
+from dgpath.training.recipe import Recipe
 
+NOTE = (
+    "This study was begun by dgpath 0.1, and goes on with that release's defaults. For the current ones, "
+    "choose another --out or pass --set study.defaults=current."
+)
 _VERSION = "0.1.0"
 _ADDED_TO_CARDS = ("target", "domains", "tune", "adapters", "notes")
 _ADDED_TO_TRAIN = {"balance": "sites", "head": "mlp", "average_last": 0, "penalty": None}
@@ -97,10 +102,8 @@ class Keys:
         ]
         shares = options.validation_share, options.test_share if fold.name else 0.0
         settings = [fold.name or None, shares, trials[0].select, old, recipes]
-        folder = (
-            place
-            / f"seed{card.seed}-{digest([1, self._key, self._backbone_key(card, weights), code, settings])}"
-        )
+        key = digest([1, self._key, self._backbone_key(card, weights), code, settings])
+        folder = place / f"seed{card.seed}-{key}"
         return folder if folder.is_dir() else None
 
     def feature_file(self, folder: Path, site: str, card: ModelCard, weights: Path | None) -> Path | None:
@@ -131,44 +134,38 @@ class Keys:
 
 def check_run(run: Run) -> None:
     """A run of 0.1 has no checksums: its model must open, and its tables have the fold's rows."""
-    path, items, sides = (
-        run.folder / "model.safetensors",
-        run.shared.cohort.items,
-        Fold.load(run.fold_file).sides,
-    )
+    path, items = run.folder / "model.safetensors", run.shared.cohort.items
+    tables = {"predictions.csv": HOLDOUT, "source_predictions.csv": TEST} if run.holdouts else {}
     read_versioned_json(run.folder / "model.json", 1)
     try:
         with safetensors.safe_open(path, "numpy"):
             pass
-        for name, side in (
-            (("predictions.csv", HOLDOUT), ("source_predictions.csv", TEST)) if run.holdouts else ()
-        ):
-            path, rows = run.folder / name, items[sides == side]
-            table = read_csv(path, ("id", "patient", "slide", "label", "site", "predicted"))
-            scores = table[[f"p_{each}" for each in run.card.classes]].to_numpy(float)
-            chosen = scores[
-                np.arange(len(table)), [run.card.classes.index(each) for each in table["predicted"]]
-            ]
-            wanted = rows["count"].sum() if run.card.labels == "patch" else rows["slide"].nunique()
-            truth = set(zip(rows["slide"], rows["label"], strict=True))
-            is_sound = np.allclose(scores.sum(1), 1, atol=1e-3) and np.allclose(
-                chosen, scores.max(1, initial=0)
-            )
-            is_whole = len(table) == wanted and path.read_bytes().endswith(b"\n")
-            if not (is_sound and is_whole and set(zip(table["slide"], table["label"], strict=True)) <= truth):
+        for name, side in tables.items():
+            path = run.folder / name
+            if not _is_whole(path, items[Fold.load(run.fold_file).sides == side], run.card):
                 raise ValueError
     except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} is missing, cut short or changed.") from error
 
 
+def _is_whole(path: Path, rows: pd.DataFrame, card: ModelCard) -> bool:
+    table = read_csv(path, ("id", "patient", "slide", "label", "site", "predicted"))
+    scores = table[[f"p_{each}" for each in card.classes]].to_numpy(float)
+    chosen = scores[np.arange(len(table)), [card.classes.index(each) for each in table["predicted"]]]
+    truth = set(zip(rows["slide"], rows["label"], strict=True))
+    return (
+        len(table) == (rows["count"].sum() if card.labels == "patch" else rows["slide"].nunique())
+        and path.read_bytes().endswith(b"\n")
+        and set(zip(table["slide"], table["label"], strict=True)) <= truth
+        and np.allclose(scores.sum(1), 1, atol=1e-3)
+        and np.allclose(chosen, scores.max(1, initial=0))
+    )
+
+
 def _spec(kind: str, spec: Spec) -> Spec:
     """Without the options added since, as long as they ask for what 0.1 did."""
-    fields, known = (
-        fields_of(registry().get(kind, spec["name"])),
-        _release()["plugins"].get(f"{kind}:{spec['name']}"),
-    )
-    old = {"name": spec["name"]}
-    for key, (option, annotation) in fields.items():
+    known, old = _release()["plugins"].get(f"{kind}:{spec['name']}"), {"name": spec["name"]}
+    for key, (option, annotation) in fields_of(registry().get(kind, spec["name"])).items():
         as_before = _release()["defaults"].get(f"{kind}:{spec['name']}.{key}", option.default)
         if not known or key in known["options"] or spec[key] != as_before:
             old[key] = _spec(annotation.kind, spec[key]) if option.is_part else spec[key]

@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from dgpath.data.batches import prefetch
-from dgpath.data.samples import Reader
+from dgpath.data.readers import OpenRows
+from dgpath.data.samples import Reader, expand
 from dgpath.training.aggregator import FeaturePooling
 from dgpath.training.batch import Output
 from dgpath.training.model import Model, Scored, SlideScore
 from dgpath.training.pipeline import FEATURE_CHUNK
 from dgpath.training.runtime import Runtime
+
+ROW_COLUMNS = ["id", "patient", "slide"]
 
 
 def read_chunks(reader: Reader, positions: np.ndarray, runtime: Runtime, size: int) -> Iterator[Tensor]:
@@ -50,6 +54,33 @@ def score_units(
     else:
         pieces = (score_slide(model, reader, *span).scored for span in zip(starts, counts, strict=True))
     return _gather(model, pieces, len(starts), describe=describe)
+
+
+def scored_rows(model: Model, opened: OpenRows) -> pd.DataFrame:
+    """One row for each slide or patch, whichever the model's labels are for."""
+    if model.card.labels != "patch":
+        return opened.slides().rows
+    starts, counts = opened.rows["start"].to_numpy(), opened.rows["count"].to_numpy()
+    rows = opened.rows.iloc[np.repeat(np.arange(len(starts)), counts)]
+    rows = rows.assign(start=expand(starts, counts), count=1)
+    # Patches of a slide have no path, so they go by their number in it.
+    if (rows["id"] == rows["slide"]).all():
+        numbers = expand(np.zeros_like(counts), counts)
+        rows["id"] = [f"{slide}#{number}" for slide, number in zip(rows["id"], numbers, strict=True)]
+    return rows
+
+
+def score_rows(model: Model, opened: OpenRows, *, describe: bool = False) -> tuple[pd.DataFrame, Scored]:
+    rows = scored_rows(model, opened)
+    starts, counts = rows["start"].to_numpy(), rows["count"].to_numpy()
+    return rows, score_units(model, opened.views[0], starts, counts, describe=describe)
+
+
+def predict_rows(model: Model, opened: OpenRows) -> pd.DataFrame:
+    """The table of predictions, with each row's truth and site."""
+    rows, scored = score_rows(model, opened)
+    table = rows[[*ROW_COLUMNS, *model.target.columns, "site"]].reset_index(drop=True)
+    return table.assign(**model.target.prediction_columns(scored.values))
 
 
 def _gather(model: Model, pieces: Iterator[Scored], count: int, *, describe: bool) -> Scored:

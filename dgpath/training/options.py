@@ -6,6 +6,8 @@ from dgpath.data.batches import Balance
 from dgpath.plugin.base import Configurable
 from dgpath.plugin.options import LogUniform, option
 
+Selection = Literal["patient-folds", "source-validation", "leave-one-site-out", "last-step"]
+
 
 class TrainOptions(Configurable):
     """How every arm trains. `ALGO.train.KEY` changes one algorithm's."""

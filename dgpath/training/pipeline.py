@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dgpath.data.readers import OpenRows
 from dgpath.training.backbone import Backbone
+from dgpath.training.runtime import Runtime
 from dgpath.training.transform import Transform, is_fitted
 
 FEATURE_CHUNK = 4096  # rows of features in one forward pass
@@ -48,6 +50,13 @@ class PixelPipeline(nn.Module):
             assert isinstance(transform, Transform)
             transform.fit(images)
             images = transform(images) if transform.at_test else images
+
+    def fit_on(self, training: OpenRows, runtime: Runtime) -> None:
+        """`fit` on a fixed sample of the training patches, if any transform needs it."""
+        if self.needs_fit:
+            patches = training.patches_to_fit()
+            runtime.reseed("fit transforms")
+            self.fit(runtime.upload(runtime.stage(patches)))
 
     def _images(self, patches: Tensor) -> Tensor:
         if self.crop:

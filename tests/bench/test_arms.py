@@ -13,7 +13,8 @@ from torch import nn
 
 import dgpath
 from dgpath.bench import grid, machine
-from dgpath.bench.arms import Data, resolve_arms
+from dgpath.bench.arms import resolve_arms
+from dgpath.bench.recipes import Data
 from dgpath.bench.request import Request
 from slide_files import section, write_slide
 from tiny_studies import finished_runs, read_text_table, study, write_features, write_manifest, write_patches

@@ -9,7 +9,7 @@ import pytest
 import torch.nn.functional as F
 
 import dgpath
-from dgpath.bench import trials
+from dgpath.training import trials
 from tiny_studies import SITES, read_text_table, study, weights_in, write_features
 
 

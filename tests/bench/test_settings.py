@@ -5,8 +5,9 @@ import shlex
 import pytest
 
 from dgpath import InputError
-from dgpath.bench.arms import Data, resolve_arms
+from dgpath.bench.arms import resolve_arms
 from dgpath.bench.grid import make_geometry
+from dgpath.bench.recipes import Data
 from dgpath.bench.request import Request
 from dgpath.plugin.settings import parse_assignments
 from dgpath.slides.options import TileOptions

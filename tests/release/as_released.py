@@ -3,6 +3,7 @@
 import inspect
 import json
 import sys
+from itertools import product
 from pathlib import Path
 
 import typer
@@ -11,6 +12,7 @@ import dgpath
 import dgpath.testing
 from dgpath.cli.app import app
 from dgpath.plugin.listing import list_plugins
+from slide_files import section, write_slide
 from tiny_studies import attempt, read_text_table, write_features, write_manifest, write_patches
 
 PLUGIN = '''
@@ -35,6 +37,7 @@ STUDIES = {
     "features": {"algo": "masf,logistic,stacked"},
     "patches": {"algo": "coral+hed,recommended", "final": True},
     "frozen": {"algo": "dann", "frozen": True, "search": 2},
+    "slides": {"algo": "coral", "size": 32, "max_patches": 4},
 }
 
 
@@ -64,8 +67,17 @@ def surface():
     return found
 
 
+def write_slides(folder):
+    folder.mkdir()
+    rows = ["path,site,label"]
+    for number, (site, label) in enumerate(2 * list(product(("north", "south", "east"), "ab"))):
+        write_slide(folder / f"{number}.svs", section(128, seed=number))
+        rows.append(f"{number}.svs,{site},{label}")
+    (folder / "manifest.csv").write_text("\n".join(rows))
+
+
 def run(folder, name):
-    data = folder / ("features" if name == "features" else "patches") / "manifest.csv"
+    data = folder / ("patches" if name == "frozen" else name) / "manifest.csv"
     flags = {"cache": folder / "cache", "checkpoint_seconds": 0, "plugins": [folder / "stacked.py"]}
     return attempt(data, out=folder / f"{name}-study", **flags | STUDIES[name])
 
@@ -77,5 +89,6 @@ if __name__ == "__main__":
     table = read_text_table(write_features(folder / "features"))
     write_manifest(table.query("site != 'east' or label == 'tumor'"), folder / "features")
     write_patches(folder / "patches")
+    write_slides(folder / "slides")
     for name in STUDIES:
         run(folder, name)

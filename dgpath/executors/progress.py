@@ -1,7 +1,7 @@
 """Progress across processes and machines: each job keeps its share done in a small file."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,14 +30,12 @@ def map_with_progress(
     executor: Executor,
     function: Callable[[Any], Any],
     jobs: dict[str, Any],
-    *,
     title: str,
     folder: Path,
     console: Console,
-    on_outcome: Callable[[Any, Outcome], None],
-) -> None:
-    """Run ``jobs``, whose keys are the names that their reporters write to in ``folder``."""
-    names: Sequence[str] = list(jobs)
+) -> Iterator[tuple[Any, Outcome]]:
+    """Each job with its outcome, as it ends. The keys are what their reporters are named in ``folder``."""
+    names = list(jobs)
     ended: set[str] = set()
     folder.mkdir(parents=True, exist_ok=True)
     shares: dict[str, float] = {}
@@ -57,5 +55,5 @@ def map_with_progress(
             name = names[outcome.index]
             ended.add(name)
             (folder / name).unlink(missing_ok=True)
-            on_outcome(jobs[name], outcome)
+            yield jobs[name], outcome
         tick()

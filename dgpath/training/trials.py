@@ -1,4 +1,4 @@
-"""Train a run's trials and choose among them. Nothing here is given what is held out."""
+"""Train a recipe's trials and choose among them. Nothing here is given what is held out."""
 
 import shutil
 from collections.abc import Callable
@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import safetensors.torch
 
-from dgpath.bench.jobs import Run
 from dgpath.data.readers import OpenRows
 from dgpath.data.splits import TEST, TRAIN, VALIDATION, groups_of, patient_folds
 from dgpath.errors import InputError
@@ -22,6 +21,8 @@ from dgpath.training.loop import fit
 from dgpath.training.model import Model
 from dgpath.training.model_files import WEIGHTS_FILE
 from dgpath.training.penalty import choose_penalty
+from dgpath.training.recipe import Training
+from dgpath.training.runtime import Runtime
 from dgpath.training.source_data import SourceData
 
 Record = dict[str, Any]
@@ -30,24 +31,33 @@ Record = dict[str, Any]
 class Trials:
     """Each training leaves a record in ``work``, so that a rerun goes on from the first without one.
 
-    ``sources`` have each row's ``side`` and ``domain``. ``training`` are those that `best` trains on.
+    ``sources`` have each row's ``side`` and ``domain``. ``training`` are those that `best` trains on. Under a
+    frozen backbone, ``patches`` are those on which the transforms that made its features were fitted.
     """
 
-    def __init__(self, run: Run, sources: OpenRows, work: Path, report: Callable[[float], None]) -> None:
-        self._run, self._sources, self._work, self._report = run, sources, work, report
-        self._select, side = run.trials[0].select, sources.rows["side"]
+    def __init__(
+        self,
+        job: Training,
+        runtime: Runtime,
+        sources: OpenRows,
+        patches: OpenRows | None,
+        work: Path,
+        report: Callable[[float], None],
+    ) -> None:
+        self._job, self._runtime, self._work, self._report = job, runtime, work, report
+        self._sources, self._patches = sources, patches
+        self._select, side = job.trials[0].select, sources.rows["side"]
         by_folds = self._select == "patient-folds"
         self.training = sources.take((side == TRAIN) | (by_folds & (side == VALIDATION)))
         self._validation = sources.take((side == VALIDATION) & (not by_folds))
         self._refits = by_folds and bool((side == TEST).any())
         self._inner = self._inner_splits()
         self._started = 0
-        self.count = len(run.trials) * max(len(self._inner), 1) + bool(self._inner) + self._refits
-        """How many trainings the run takes."""
+        self._count = len(job.trials) * max(len(self._inner), 1) + bool(self._inner) + self._refits
 
     def best(self) -> tuple[Model, Record]:
         """The chosen model, and how it was trained and chosen."""
-        trials = range(len(self._run.trials))
+        trials = range(len(self._job.trials))
         if self._inner:
             scores = [self._cross_validate(trial) for trial in trials]
             trial = _winner(scores)
@@ -69,7 +79,7 @@ class Trials:
             model, record = self._restored(trial, scores[trial])
         tried = [
             {"validation": score.get("validation"), "error": score.get("error"), **vars(recipe)}
-            for score, recipe in zip(scores, self._run.trials, strict=True)
+            for score, recipe in zip(scores, self._job.trials, strict=True)
         ]
         return model.eval(), record | {"trial": trial, "trials": tried if len(tried) > 1 else []}
 
@@ -84,31 +94,24 @@ class Trials:
         return model.eval(), self._sources
 
     def new_model(self, trial: int, training: OpenRows) -> Model:
-        run, recipe = self._run, self._run.trials[trial]
-        runtime = run.shared.runtime(run.card.precision)
+        recipe = self._job.trials[trial]
         card = replace(
-            run.card,
+            self._job.card,
             sites=sorted(training.rows["site"].unique()),
             domains=sorted(training.rows["domain"].unique()),
-            precision=runtime.precision,
+            precision=self._runtime.precision,
             algorithm=recipe.algorithm,
             transforms=recipe.augment + recipe.transforms,
             train=recipe.train,
         )
-        model = Model(card, runtime, run.weights)
-        if model.pixels and model.pixels.needs_fit and card.geometry:
-            # A frozen model's transforms are those that made its features.
-            cohort, side = run.shared.cohort, self._sources.rows["side"]
-            rows = (self._sources.take(side == TRAIN) if card.is_frozen else training).rows
-            rows = cohort.items[cohort.items["slide"].isin(rows["slide"])] if run.pooled else rows
-            patches = OpenRows.from_files(cohort, rows, card.geometry.patch_size).patches_to_fit()
-            runtime.reseed("fit transforms")
-            model.pixels.fit(runtime.upload(runtime.stage(patches)))
+        model = Model(card, self._runtime, self._job.weights)
+        if model.pixels:
+            model.pixels.fit_on(self._patches or training, self._runtime)
         return model
 
     def _inner_splits(self) -> list[tuple[OpenRows, OpenRows]]:
         """The training and validation rows of each training that selection takes, where it takes several."""
-        rows, run = self.training.rows, self._run
+        rows, job = self.training.rows, self._job
         if self._select == "leave-one-site-out":
             known = self._sources.take(self._sources.rows["side"] != TEST)
             return [
@@ -116,12 +119,12 @@ class Trials:
                 for domain in sorted(rows["domain"].unique())
             ]
         # Each training of a linear head chooses its own penalty, which makes up for choosing a step.
-        if self._select != "patient-folds" or (len(run.trials) == 1 and run.card.train["head"] == "linear"):
+        if self._select != "patient-folds" or (len(job.trials) == 1 and job.card.train["head"] == "linear"):
             return []
         groups = groups_of(rows)
         patients = pd.factorize(groups.where(groups != "", rows["id"]), sort=True)[0]
         cells = rows.groupby(["domain", strata_of(rows, self.training.task)]).ngroup().to_numpy()
-        folds = patient_folds(patients, cells, run.seed)
+        folds = patient_folds(patients, cells, job.card.seed)
         return [(self.training.take(folds != at), self.training.take(folds == at)) for at in np.unique(folds)]
 
     def _cross_validate(self, trial: int) -> Record:
@@ -131,7 +134,7 @@ class Trials:
         ]
         if failed := next((record for record in records if "error" in record), None):
             return failed
-        train = self._run.trials[trial].train
+        train = self._job.trials[trial].train
         has_steps = records[0]["history"] and not (train["swad"] or train["average_last"])
         points = [
             point
@@ -178,14 +181,9 @@ class Trials:
         return model, record
 
     def _train(
-        self,
-        trial: int,
-        name: str,
-        training: OpenRows,
-        validation: OpenRows,
-        stop: int | None = None,
+        self, trial: int, name: str, training: OpenRows, validation: OpenRows, stop: int | None = None
     ) -> tuple[Model, Record]:
-        run, model = self._run, self.new_model(trial, training)
+        job, model = self._job, self.new_model(trial, training)
         domains = model.card.domains or []
         domains = [*domains, *sorted(set(validation.rows["domain"].unique()) - set(domains))]
         units = [
@@ -194,19 +192,15 @@ class Trials:
         ]
         before, self._started = self._started, self._started + 1
         data = SourceData(
-            model, units[0], units[1], lambda share: self._report((before + share) / self.count), run.metric
+            model, units[0], units[1], lambda share: self._report((before + share) / self._count), job.metric
         )
         by_folds = None
-        if (
-            model.options.head == "linear"
-            and model.options.penalty is None
-            and model.scaler
-            and not model.bag_size
-        ):
-            penalty, by_folds = choose_penalty(data, run.seed)
+        is_linear = model.options.head == "linear" and model.scaler and not model.bag_size
+        if is_linear and model.options.penalty is None:
+            penalty, by_folds = choose_penalty(data, job.card.seed)
             model.set_penalty(penalty)
         with stop_points() as stop_if_asked:
-            checkpoint = Checkpoint(self._work / f"{name}.pt", run.checkpoint_seconds, stop_if_asked)
+            checkpoint = Checkpoint(self._work / f"{name}.pt", job.checkpoint_seconds, stop_if_asked)
             result = fit(
                 model, data, keep_best=self._select == "source-validation", stop=stop, checkpoint=checkpoint
             )
