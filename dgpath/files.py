@@ -16,6 +16,7 @@ import platformdirs
 from dgpath.errors import InputError, NewerFormatError
 
 _LARGE_FILE = 2**25
+_BLOCK = 2**16
 
 
 def default_cache() -> Path:
@@ -104,6 +105,18 @@ def file_digest(path: Path) -> str:
 def _read_digest(path: Path, *_state: int) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def sampled_digest(path: Path, blocks: int) -> str:
+    """A key for a file's length and for ``blocks`` of 64 KiB, spread from its start to its end."""
+    size = path.stat().st_size
+    content = hashlib.sha256(b"%d" % size)
+    spread = ((size - _BLOCK) * block // (blocks - 1) for block in range(blocks))
+    with path.open("rb") as file:
+        for start in spread if size > blocks * _BLOCK else range(0, size, _BLOCK):
+            file.seek(start)
+            content.update(file.read(_BLOCK))
+    return content.hexdigest()
 
 
 def checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:

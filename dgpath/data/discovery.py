@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from dgpath.data.cohort import ItemKind
@@ -11,6 +10,7 @@ from dgpath.data.feature_files import FEATURE_SUFFIXES, LESSER_SUFFIXES, holds_f
 from dgpath.data.patch_files import PATCH_SUFFIXES, is_region, spread_sample
 from dgpath.data.wording import UNPRINTABLE, some
 from dgpath.errors import InputError
+from dgpath.slides.discovery import is_hidden
 from dgpath.slides.formats import PICTURE_SUFFIXES, SLIDE_SUFFIXES, is_dicom
 
 _SUFFIXES: dict[ItemKind, frozenset[str]] = {
@@ -51,7 +51,7 @@ def walk(folder: str, unread: list[str], above: frozenset[str] = frozenset()) ->
         return
     try:
         with os.scandir(folder) as listing:
-            entries = sorted((entry.path, entry.is_dir()) for entry in listing if not _is_hidden(entry.name))
+            entries = sorted((entry.path, entry.is_dir()) for entry in listing if not is_hidden(entry.name))
     except OSError as error:
         raise InputError(f"Cannot list {folder} ({error.strerror}). Check the path.") from error
     if Path(folder, "stores").is_dir() and Path(folder, "slides.csv").is_file():
@@ -65,10 +65,6 @@ def walk(folder: str, unread: list[str], above: frozenset[str] = frozenset()) ->
             if UNPRINTABLE.search(path):
                 raise InputError(f"The name {path!r} has a control character or is not UTF-8. Rename it.")
             yield path
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
 
 
 def choose_files(paths: Sequence[str], kind: ItemKind | None) -> list[str]:
@@ -107,9 +103,8 @@ def kind_of(paths: Sequence[str], stated: ItemKind | None = None) -> ItemKind:
                 f"{examples[min(pickles)]} is a pickle, which is unsafe to load. Save each slide's features "
                 "as HDF5 (a dataset called 'features'), with numpy.save or with torch.save."
             )
-        with suppress(OSError):
-            if Path(paths[0]).is_file() and is_dicom(Path(paths[0])):  # These often have no suffix.
-                return "slides"
+        if is_dicom(Path(paths[0])):  # These often have no suffix.
+            return "slides"
         raise InputError(
             f"{paths[0]} is not a slide, a patch or a feature file. Check the path, or name the column with "
             f"--path-column. The suffixes that dgpath reads: {' '.join(sorted(KNOWN_SUFFIXES))}."

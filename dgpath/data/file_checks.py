@@ -1,6 +1,5 @@
 """What a cohort's files say: which are missing or copies, their resolutions and their numbers of patches."""
 
-import hashlib
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,11 +12,12 @@ from dgpath.data.cohort import Cohort
 from dgpath.data.feature_files import FeatureFiles
 from dgpath.data.wording import counted, some
 from dgpath.errors import InputError
+from dgpath.files import sampled_digest
 
 _SLIDES_PER_SITE = 20
 _MOST_COMPARED = 20_000
 _SAME_RESOLUTION = 1.2
-_BLOCK, _BLOCKS = 2**16, 16
+_BLOCKS = 16
 
 
 @dataclass
@@ -85,12 +85,8 @@ def _copies(items: pd.DataFrame) -> list[str]:
             by_size[path.stat().st_size].append((name, path))
     for size, files in by_size.items():
         for name, path in files if size and len(files) > 1 else ():
-            with suppress(OSError), path.open("rb") as file:
-                digest = hashlib.sha256()
-                for start in range(0, size, max(_BLOCK, size // _BLOCKS)):
-                    file.seek(start)
-                    digest.update(file.read(_BLOCK))
-                by_content[size, digest.digest()].append(name)
+            with suppress(OSError):
+                by_content[sampled_digest(path, _BLOCKS)].append(name)
     return [" = ".join(names[:3]) for names in by_content.values() if len(names) > 1]
 
 

@@ -10,9 +10,9 @@ import pandas as pd
 from dgpath.data.cohort import ItemKind
 from dgpath.data.discovery import KNOWN_SUFFIXES, choose_files, kind_of, suffix_of, walk
 from dgpath.data.feature_files import FEATURE_SUFFIXES
-from dgpath.data.wording import UNPRINTABLE, counted, some
+from dgpath.data.wording import counted
 from dgpath.errors import InputError
-from dgpath.slides.discovery import find_slides
+from dgpath.slides.discovery import find_slides, name_each_format
 from dgpath.slides.formats import PICTURE_SUFFIXES, SLIDE_SUFFIXES
 
 _TILED_SUFFIXES = SLIDE_SUFFIXES | PICTURE_SUFFIXES
@@ -85,10 +85,7 @@ def _as_tiling_finds(
 
 
 def _examples(paths: list[str], base: str) -> str:
-    """One of each suffix first, so that no format goes unnamed."""
-    firsts = list({suffix_of(path): path for path in reversed(paths)}.values())[::-1]
-    names = [UNPRINTABLE.sub("?", path[len(base) :]) for path in dict.fromkeys([*firsts, *paths])]
-    return some(names, min(max(len(firsts), 3), 8))
+    return name_each_format(list(map(Path, paths)), Path(base))
 
 
 def unlabelled_rows(names: list[str], paths: list[str]) -> pd.DataFrame:

@@ -23,6 +23,7 @@ from dgpath.errors import InputError, unknown_name
 from dgpath.files import default_cache
 from dgpath.plugin.registry import registry
 from dgpath.plugin.settings import Settings
+from dgpath.slides.formats import is_dicom
 
 _COLUMNS = ("id", "path", "site", "label", "patient", "slide", "mpp")
 
@@ -106,7 +107,7 @@ def _from_files(data: Path | pd.DataFrame, options: TableOptions, labelled: bool
     if isinstance(data, Path) and labelled and (data / "manifest.csv").is_file():
         data = data / "manifest.csv"
     is_folder = isinstance(data, Path) and data.is_dir()
-    if isinstance(data, Path) and (is_folder or data.suffix.lower() in KNOWN_SUFFIXES):
+    if isinstance(data, Path) and (is_folder or data.suffix.lower() in KNOWN_SUFFIXES or is_dicom(data)):
         cohort = _from_listing(data, options, labelled)
     else:
         cohort = read_manifest(data, options, labelled)

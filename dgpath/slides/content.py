@@ -1,13 +1,12 @@
 """A key for a slide's content, wherever it lies, that does not take reading gigabytes."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from dgpath.files import digest, file_digest
+from dgpath.files import digest, file_digest, sampled_digest
 
 _READ_WHOLE = 32 << 20
-_BLOCK, _BLOCKS = 64 << 10, 64
+_BLOCKS = 64
 
 
 def content_key(files: Sequence[Path]) -> str:
@@ -16,7 +15,9 @@ def content_key(files: Sequence[Path]) -> str:
     In a large compressed file, other pixels give another length and shift all that follows, so its length
     and blocks spread over it are enough.
     """
-    return digest([_sampled(file) if _can_be_sampled(file) else file_digest(file) for file in files])
+    return digest(
+        [sampled_digest(file, _BLOCKS) if _can_be_sampled(file) else file_digest(file) for file in files]
+    )
 
 
 def _can_be_sampled(path: Path) -> bool:
@@ -29,13 +30,3 @@ def _can_be_sampled(path: Path) -> bool:
             return file.pages.first.compression != tifffile.COMPRESSION.NONE
     except Exception:  # Another format, or damaged: tiling will tell.
         return path.suffix.lower() != ".ngr"  # Hamamatsu's raw pixels
-
-
-def _sampled(path: Path) -> str:
-    size = path.stat().st_size
-    content = hashlib.sha256(b"%d" % size)
-    with path.open("rb", buffering=0) as file:
-        for block in range(_BLOCKS):
-            file.seek((size - _BLOCK) * block // (_BLOCKS - 1))
-            content.update(file.read(_BLOCK))
-    return content.hexdigest()

@@ -2,8 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dgpath.errors import InputError
@@ -14,23 +13,9 @@ _DICOM_SUFFIXES = {".dcm", ".dicom"}
 _DATA_FOLDERS = {".mrxs": "{}", ".vsi": "_{}_", ".dzi": "{}_files"}
 # What lies beside slides as a rule. Any other file that is not read is named.
 _NEVER_SLIDES = frozenset(
-    {
-        ".csv",
-        ".tsv",
-        ".txt",
-        ".xls",
-        ".xlsx",
-        ".md",
-        ".pdf",
-        ".html",
-        ".log",
-        ".md5",
-        ".parcel",
-        ".db",
-        ".ini",
-    }
+    {".csv", ".tsv", ".txt", ".xls", ".xlsx", ".md", ".pdf", ".html", ".log", ".md5", ".parcel", ".db"}
     | {".json", ".geojson", ".xml", ".ome", ".ndpa", ".qpdata", ".qpproj", ".toml", ".yaml", ".yml"}
-    | {".py", ".ipynb", ".sh", ".h5", ".pt", ".npy", ".npz", ".patches"}
+    | {".py", ".ipynb", ".sh", ".h5", ".pt", ".npy", ".npz", ".patches", ".ini"}
 )
 _KNOWN_SUFFIXES = SLIDE_SUFFIXES | PICTURE_SUFFIXES | _NEVER_SLIDES
 
@@ -48,7 +33,7 @@ def find_slides(inputs: Iterable[Path], skip: Path, warnings: list[str] | None =
         paths = list(_search(given, skip.resolve(), others, frozenset())) if given.is_dir() else [given]
         if not paths:
             suffixes = ", ".join(sorted(READ_SUFFIXES | PICTURE_SUFFIXES))
-            only = f" (not read: {_some(others)})" if others else ""
+            only = f" (not read: {name_each_format(others)})" if others else ""
             raise InputError(f"{given} holds no slides{only}. Their names end in one of: {suffixes}.")
         for path in paths:
             found.setdefault(path.resolve(), Path(os.path.abspath(path)))  # noqa: PTH100 (keeps a link's name)
@@ -56,7 +41,9 @@ def find_slides(inputs: Iterable[Path], skip: Path, warnings: list[str] | None =
         raise InputError("No slides were given. Name a slide, a folder or a list of slides.")
     others = [path for path in others if path.resolve() not in found]
     if others and warnings is not None:
-        warnings.append(f"Not read as slides: {_some(others)}. Unpack, convert or rename any that is one.")
+        warnings.append(
+            f"Not read as slides: {name_each_format(others)}. Unpack, convert or rename any that is one."
+        )
     paths = list(found.values())
     root = Path(os.path.commonpath([path.parent for path in paths]))
     # An id is the file's stem, or its path below the common folder where stems are shared.
@@ -72,7 +59,7 @@ def _search(folder: Path, skip: Path, others: list[Path], above: frozenset[Path]
     if (real := folder.resolve()) in above:
         return
     try:
-        entries = sorted(path for path in folder.iterdir() if not _is_hidden(path.name))
+        entries = sorted(path for path in folder.iterdir() if not is_hidden(path.name))
         parts = set(_parts_of_slides(entries))
     except OSError as error:
         raise InputError(
@@ -83,24 +70,24 @@ def _search(folder: Path, skip: Path, others: list[Path], above: frozenset[Path]
     subfolders: list[Path] = []
     series = set()
     for path in entries:
-        if path in parts:
+        if path in parts or path.name == "DICOMDIR":
             continue
         suffix = path.suffix.lower()
         if path.is_dir():
             (others if suffix in (".zarr", ".n5") else subfolders).append(path)
-        elif suffix in _DICOM_SUFFIXES or (suffix not in _KNOWN_SUFFIXES and _is_dicom_image(path)):
+        elif suffix in _DICOM_SUFFIXES or (suffix not in _KNOWN_SUFFIXES and is_dicom(path)):
             if (uid := _series(path)) not in series:
                 series.add(uid)
                 yield path
         elif suffix in SLIDE_SUFFIXES | PICTURE_SUFFIXES:
             yield path
-        elif suffix not in _NEVER_SLIDES and path.name != "DICOMDIR":
+        elif suffix not in _NEVER_SLIDES:
             others.append(path)
     for subfolder in subfolders:
         yield from _search(subfolder, skip, others, above | {real})
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
 
 
@@ -114,12 +101,6 @@ def _parts_of_slides(entries: list[Path]) -> Iterator[Path]:
             yield path.with_name(_DATA_FOLDERS[suffix].format(path.stem))
 
 
-def _is_dicom_image(path: Path) -> bool:
-    with suppress(OSError):
-        return path.name != "DICOMDIR" and path.is_file() and is_dicom(path)
-    return False
-
-
 def _series(path: Path) -> str:
     """Equal for the files of one DICOM slide, of which any opens the whole."""
     import openslide
@@ -131,9 +112,10 @@ def _series(path: Path) -> str:
         return path.name
 
 
-def _some(paths: list[Path]) -> str:
-    """One of each suffix first, so that no format goes unnamed."""
+def name_each_format(paths: Sequence[Path], below: Path | None = None) -> str:
+    """A few of ``paths``, by name or as seen from ``below``. One of each suffix comes first."""
     firsts = list({path.suffix.lower(): path for path in reversed(paths)}.values())[::-1]
     shown = list(dict.fromkeys([*firsts, *paths[:3]]))[: max(min(len(firsts), 10), 3)]
+    listed = ", ".join(str(path.relative_to(below or path.parent)) for path in shown)
     more = f" and {len(paths) - len(shown):,} more" if len(paths) > len(shown) else ""
-    return ", ".join(path.name for path in shown) + more
+    return "".join(letter if letter.isprintable() else "?" for letter in listed) + more

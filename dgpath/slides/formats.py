@@ -1,25 +1,13 @@
 """Which files are slides, and how large they may be. Light: this imports no reader."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 # OpenSlide's formats, with plain and OME TIFF.
 READ_SUFFIXES = frozenset(
-    {
-        ".avs",
-        ".bif",
-        ".btf",
-        ".czi",
-        ".dcm",
-        ".dicom",
-        ".mrxs",
-        ".ndpi",
-        ".qptiff",
-        ".scn",
-        ".svs",
-        ".svslide",
-    }
-    | {".ptif", ".ptiff", ".tf2", ".tf8", ".tif", ".tiff", ".vms", ".vmu"}
+    {".avs", ".bif", ".czi", ".dcm", ".dicom", ".mrxs", ".ndpi", ".scn", ".svs", ".svslide", ".vms", ".vmu"}
+    | {".btf", ".ptif", ".ptiff", ".qptiff", ".tf2", ".tf8", ".tif", ".tiff"}
 )
 # Slides that no decoder here reads. They are found like the others, so that each fails by name.
 UNREAD_FORMATS = {
@@ -54,8 +42,11 @@ MAX_DECODED_PIXELS = 170_000_000
 
 def is_dicom(path: Path) -> bool:
     """By content: archives name their DICOM files by number, with no suffix."""
-    with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(132)[128:] == b"DICM"
+    return False
 
 
 def why_not_read(suffix: str) -> str:
