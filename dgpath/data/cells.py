@@ -14,7 +14,7 @@ _GAPS = re.compile(
     r"'?-{2,}|[\u2013\u2014]|n/a|n\.a|<na>|nan|null|\\n|no data"
     r"|#(n/a|nv|null!|value!|ref!|div/0!|name\?|num!)"
     r"|[\[(<]?not[ _-]?(available|applicable|reported|evaluated|evaluable|assessed|known|recorded|collected"
-    r"|provided|performed|done|tested|submitted|stated|allowed to collect)[\])>]?"
+    r"|provided|performed|done|tested|submitted|stated|specified|determined|allowed to collect)[\])>]?"
     r"|[\[(<](unknown|missing|blank|na|n/a|discrepancy|pending|completed|redacted)[\])>]"
 )
 # These are also names: NA is one of TCGA's sites.

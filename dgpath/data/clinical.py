@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from dgpath.data.cells import gaps_in, is_gap, is_number
+from dgpath.data.cells import gaps_in, is_gap, is_number, may_be_gap
 from dgpath.data.cleaning import map_distinct, spelling_key
 from dgpath.data.cohort import Cohort
 from dgpath.data.roles import USUAL_NAMES, Table
@@ -52,21 +52,27 @@ def join(manifest: Table, clinical: Table, warnings: list[str]) -> Table:
     def joined(texts: pd.Series) -> pd.Series:
         return texts.reindex(their_rows, fill_value="").set_axis(index)
 
+    if "patient" in clinical.rows and "patient" in rows:
+        rows = rows.assign(patient=_persons(rows["patient"], joined(clinical.rows["patient"]), warnings))
     for role in clinical.rows.columns.intersection(list(_JOINED_ROLES)):
         given = joined(clinical.rows[role])
         own = rows.get(role, given)
         own_gap, given_gap = map_distinct(own, is_gap, bool), map_distinct(given, is_gap, bool)
-        differs = (
-            ~own_gap & ~given_gap & (map_distinct(own, spelling_key) != map_distinct(given, spelling_key))
-        )
+        in_both = ~own_gap & ~given_gap
+        differs = in_both & (map_distinct(own, spelling_key) != map_distinct(given, spelling_key))
         if differs.any():
             warnings.append(
                 f"The manifest and {Path(clinical.source).name} give different {role}s in row "
                 f"{some(index[differs].unique())} of the manifest. The manifest's are used."
             )
-        rows = rows.assign(**{role: own.mask(own_gap & (given != ""), given)})
+        # A column of another title that mostly disagrees holds something else: a subtype, or days for months.
+        is_namesake = column_key(clinical.titles[role]) == column_key(manifest.titles.get(role, role))
+        if is_namesake or 2 * differs.sum() <= in_both.sum():
+            rows = rows.assign(**{role: own.mask(own_gap & (given != ""), given)})
     extra = {
-        title: clinical.rows[role] for role, title in clinical.titles.items() if role not in _JOINED_ROLES
+        title: clinical.rows[role]
+        for role, title in clinical.titles.items()
+        if role not in _JOINED_ROLES or role in manifest.titles
     }
     columns = dict(others.items())
     for title, texts in (extra | dict(clinical.others.items())).items():
@@ -84,6 +90,19 @@ def join(manifest: Table, clinical: Table, warnings: list[str]) -> Table:
     )
 
 
+def _persons(ours: pd.Series, theirs: pd.Series, warnings: list[str]) -> pd.Series:
+    """The manifest's patients, but for those that the clinical table shows to be samples of one person."""
+    pairs = pd.DataFrame({"ours": _keys(ours), "theirs": _keys(theirs)})
+    is_shared = pairs.groupby("theirs")["ours"].transform("nunique") > 1
+    is_shared &= ~map_distinct(theirs, may_be_gap, bool)
+    if is_shared.any():
+        warnings.append(
+            f"Several of the manifest's patients ({some(ours[is_shared].unique())}) are one in the clinical "
+            "table. They count as one, so that no person is on both sides of a split."
+        )
+    return ours.mask(is_shared, theirs)
+
+
 def _matching_ids(manifest: Table, clinical: Table) -> tuple[pd.Series, pd.Series]:
     """The patients' keys in both tables, from the first pair of id columns that has any in common."""
     ours, theirs = list(_id_columns(manifest)), list(_id_columns(clinical))
@@ -92,6 +111,7 @@ def _matching_ids(manifest: Table, clinical: Table) -> tuple[pd.Series, pd.Serie
             f"{clinical.source} has no patient column. Its columns: {some(clinical.header, 30)}. "
             "Call one 'patient' or name it with --patient-column."
         )
+    matches = []
     for shorten in (str, tcga_patient):
         their_keys = [_keys(map_distinct(ids, shorten)) for ids in theirs]
         for our_keys in (_keys(map_distinct(ids, shorten)) for ids in ours):
@@ -99,7 +119,10 @@ def _matching_ids(manifest: Table, clinical: Table) -> tuple[pd.Series, pd.Serie
             # Numbers match by chance, so the patient column keeps its place unless it matches nothing.
             best = 0 if found[0] and "patient" in clinical.rows else int(np.argmax(found))
             if found[best]:
-                return our_keys, their_keys[best]
+                matches.append((found[best], our_keys, their_keys[best]))
+                break
+    if matches:  # Some barcodes may be written alike in both tables, and the rest to another length.
+        return max(matches, key=lambda match: match[0])[1:]
     raise InputError(
         f"No patient of the manifest ({some(ours[0].unique())}) is in {clinical.source} "
         f"({some(theirs[0].unique())}). Write the ids alike, or use --patient-column."

@@ -65,7 +65,7 @@ def read_manifest(data: Path | pd.DataFrame, options: TableOptions, labelled: bo
 
 
 def _join(table: Table, path: Path, named: dict[str, str], task: str, warnings: list[str]) -> Table:
-    other = read_roles(path, named, task)
+    other = read_roles(path, named, task, spare=table.titles)
     for each, rest in ((table, other), (other, table)):
         # --patient-column may name one table's column, while the other has its own under a usual name.
         title = usual_title("patient", each.others.columns)

@@ -1,5 +1,6 @@
 """Reading what a cohort predicts from its text: classes, numbers, or times and events."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -16,6 +17,8 @@ from dgpath.errors import InputError
 _MOST_NUMBERED_CLASSES = 20
 _MOST_DECIMAL_CLASSES = 8
 _FEWEST_CONTINUOUS_VALUES = 6
+_OPPOSITE_OF_EVENT = re.compile(r"censor|alive|living|survived", re.IGNORECASE)
+_YES_OR_NO = re.compile(r"[01]([.,]0+)?|t(rue)?|f(alse)?|y(es)?|no?", re.IGNORECASE)
 
 
 def empty_gaps(cohort: Cohort, task: str, stated: Collection[str] | None) -> Cohort:
@@ -75,10 +78,12 @@ def _read_survival(cohort: Cohort, labelled: bool) -> Cohort:
     cohort = replace(
         cohort, items=items.assign(label="", time=times.mask(items["event"] == ""), event=events)
     )
-    if "censor" in event_title.casefold() and items["event"].isin(["0", "1", "0.0", "1.0"]).any():
+    answers = {read_event(text): text for text in items["event"].unique() if _YES_OR_NO.fullmatch(text)}
+    if answers and _OPPOSITE_OF_EVENT.search(event_title):
+        yes, no = answers.get(1, "1"), answers.get(0, "0")
         cohort.warnings.append(
-            f"A 1 in {event_title} is read as an event. If it means censored, turn the column round with "
-            f"--merge '{event_title}:censored=1' --merge '{event_title}:event=0'."
+            f"A {yes} in {event_title} is read as an event. If it means censored, turn the column round with "
+            f"--merge '{event_title}:censored={yes}' --merge '{event_title}:event={no}'."
         )
     if not labelled:
         return cohort

@@ -1,6 +1,6 @@
 """Which of a table's columns holds the file, the label, the site and so on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,8 +23,9 @@ USUAL_NAMES = {
     "label": "label class category diagnosis subtype target",
     "site": "site site_id hospital center centre institution domain",
     "mpp": "mpp",
-    "time": "time survival_time survival_months survival_days os_months os_days os_time",
-    "event": "event os_event os_status vital_status",
+    "time": "time survival_time survival_months survival_days os_months os_days os_time "
+    "overall_survival_months",
+    "event": "event os_event os_status overall_survival_status vital_status demographic.vital_status",
 }
 _OUTCOMES = ("label", "time", "event")
 
@@ -50,8 +51,13 @@ def named_roles(options: TableOptions, task: str) -> dict[str, str]:
     return named
 
 
-def read_roles(data: Path | pd.DataFrame, named: dict[str, str], task: str, only: str = "") -> Table:
-    """The table, with the roles that ``task`` needs, or ``only`` one, from the ``named`` or usual columns."""
+def read_roles(
+    data: Path | pd.DataFrame, named: dict[str, str], task: str, only: str = "", spare: Collection[str] = ()
+) -> Table:
+    """The table, with the roles that ``task`` needs, or ``only`` one, from the ``named`` or usual columns.
+
+    Another table has the ``spare`` roles, so the user need not choose among columns that could have them.
+    """
     source = str(data) if isinstance(data, Path) else "the table"
     taken = set(map(column_key, named.values()))
     usual = {
@@ -81,6 +87,8 @@ def read_roles(data: Path | pd.DataFrame, named: dict[str, str], task: str, only
             continue
         titles = [by_key[key] for key in each if key in by_key]
         if len(titles) > 1 and column_key(titles[0]) != role and role in (*_OUTCOMES, "site"):
+            if role in spare:
+                continue
             choices = " or ".join(quoted([title for title in header if title in titles]))
             raise InputError(f"The {role} in {source} could be {choices}. Choose with --{role}-column.")
         found[role] = titles[:1]

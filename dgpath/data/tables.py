@@ -88,7 +88,7 @@ def _read_text(path: Path, choice: _Choice) -> pd.DataFrame:
         top = list(islice(file, _HEADER_WITHIN_ROWS))
         if any("\0" in line for line in top):
             raise InputError(f"{path} has NUL bytes, so it is not UTF-8 text. Save it as 'CSV UTF-8'.")
-        readings = {separator: [_cells(line, separator) for line in top] for separator in ",\t;|"}
+        readings = {mark: [_first_row(top[at:], mark) for at in range(len(top))] for mark in ",\t;|"}
         separator, at = _find_header(path, readings, choice.wanted)
         reader = csv.reader(chain(top[at:], file), delimiter=separator, skipinitialspace=True, strict=True)
         try:
@@ -115,11 +115,13 @@ def _check_bytes(path: Path, binary: IO[bytes]) -> None:
         _check_size(path, rows=lines - 1, size=size)
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    try:
-        return next(csv.reader([line.rstrip("\r\n")], delimiter=separator, skipinitialspace=True))
-    except csv.Error:  # With the wrong separator a wide table's line is one cell, which is too long.
-        return []
+def _first_row(lines: list[str], separator: str) -> list[str]:
+    """A quoted cell may span lines, as a wrapped title does, but a stray quote must not swallow them."""
+    with suppress(csv.Error):
+        return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
+    with suppress(csv.Error):
+        return next(csv.reader(lines[:1], delimiter=separator, skipinitialspace=True))
+    return []  # With the wrong separator a wide table's line is one cell, which is too long.
 
 
 def _read_workbook(path: Path, choice: _Choice) -> pd.DataFrame:

@@ -37,6 +37,8 @@ EXPORTS = {
     "1\tTCGA-AA-0001, TCGA-AA-0001\tx, x\n2\tTCGA-BB-0002\ty\n",
     "comments": "# patient, label\n#\npatient,label\n# site A\nTCGA-AA-0001,x\nTCGA-BB-0002,y\n# a, b, c\n",
     "a header behind a hash": "# made by hand\n#patient,label\nTCGA-AA-0001,x\nTCGA-BB-0002,y\n",
+    "wrapped titles": 'patient;"Age\r\n(years)";label\r\nTCGA-AA-0001;5;x\r\nTCGA-BB-0002;6;y\r\n',
+    "a stray quote in the title": '"Cohort\npatient,label\nTCGA-AA-0001,x\nTCGA-BB-0002,"y"\n',
     "a page break in the title": "Cohort\x0cof\u2028ours\npatient,label\nTCGA-AA-0001,x\nTCGA-BB-0002,y\n",
 }
 
@@ -87,6 +89,31 @@ def test_the_patient_column_may_be_named_for_either_table(table):
     assert load_cohort(manifest, clinical=clinical, patient_column="who").classes == ["x"]
     manifest, clinical = table("path,site,patient", "a.svs,A,1"), table("who,label", "1,x", name="c.csv")
     assert load_cohort(manifest, clinical=clinical, patient_column="who").items["patient"][0] == "1"
+
+
+def test_a_clinical_column_fills_gaps_only_if_it_holds_the_same_thing(table):
+    manifest = table("path,site,patient,label", "a.svs,A,1,MSI", "b.svs,A,2,MSS", "c.svs,B,3,")
+    other = load_cohort(manifest, clinical=table("patient,SUBTYPE", "1,CIN", "2,GS", "3,CIN", name="c.csv"))
+    assert (other.classes, other.column("subtype").tolist()) == (["MSI", "MSS"], ["CIN", "GS"])
+    same = load_cohort(manifest, clinical=table("patient,class", "1,MSI", "2,MSS", "3,MSI", name="c.csv"))
+    assert same.items["label"].tolist() == ["MSI", "MSS", "MSI"]
+
+
+def test_the_manifests_label_spares_a_choice_among_clinical_columns(table):
+    clinical = table("patient,diagnosis,subtype", "1,p,q", name="c.csv")
+    cohort = load_cohort(table("path,site,patient,label", "a.svs,A,1,x"), clinical=clinical)
+    assert (cohort.classes, list(cohort.covariates)) == (["x"], ["diagnosis", "subtype"])
+    with pytest.raises(InputError, match="could be 'diagnosis' or 'subtype'"):
+        load_cohort(table("path,site,patient", "a.svs,A,1"), clinical=clinical)
+
+
+@pytest.mark.parametrize("sample", ["-01", "-01Z-00-DX1"])
+def test_samples_listed_as_patients_count_as_their_patient(table, sample):
+    rows = [f"a.svs,A,TCGA-AA-0001{sample}", "b.svs,A,TCGA-AA-0001-05", "c.svs,B,TCGA-BB-0002-01"]
+    clinical = table(EXPORTS["cBioPortal's page"].replace("NA", "x"), name="c.tsv")
+    cohort = load_cohort(table("path,site,patient", *rows), clinical=clinical)
+    assert cohort.items["patient"].tolist() == ["TCGA-AA-0001", "TCGA-AA-0001", "TCGA-BB-0002-01"]
+    assert "They count as one" in cohort.warnings[0]
 
 
 def test_placeholders_are_no_label_unless_the_user_says_so(table):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -148,3 +149,13 @@ def test_inspect_groups_outcomes_and_names_sites_with_no_events(table, cli):
         1,
         2,
     ]
+
+
+@pytest.mark.parametrize(
+    ("title", "yes", "no"), [("censored", "1", "0"), ("Censored", "TRUE", "FALSE"), ("is_alive", "Yes", "No")]
+)
+def test_a_column_that_may_mark_the_survivors_is_pointed_out(title, yes, no):
+    rows, options = frame(months=["1", "2"], **{title: [yes, no]}), SURVIVAL | {"event_column": title}
+    (warning,) = load_cohort(rows, **options).warnings
+    turned = load_cohort(rows, merge=re.findall(r"--merge '(.+?)'", warning), **options)
+    assert (turned.items["event"].tolist(), turned.warnings) == ([0, 1], [])
