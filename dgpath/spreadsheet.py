@@ -1,6 +1,7 @@
 """CSV files in which the user's text stays text when a spreadsheet opens them."""
 
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Collection
 from pathlib import Path
 
 import pandas as pd
@@ -14,14 +15,14 @@ _FORMULA = r"'*(?:[=@\t\r]|[+-](?![\d.]*$))"
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
     """Write ``table`` whole or not at all, with an apostrophe before any text that looks like a formula."""
-    escaped = _map_text(table, lambda text: text.str.replace(f"^({_FORMULA})", r"'\1", regex=True))
+    escaped = _substitute(table, re.compile(f"^({_FORMULA})"), r"'\1")
     with atomic_path(path) as partial:
         escaped.to_csv(partial, index=False, lineterminator="\n")
 
 
 def unescape(table: pd.DataFrame) -> pd.DataFrame:
     """Take away the apostrophes that `write_csv` added."""
-    return _map_text(table, lambda text: text.str.replace(f"^'({_FORMULA})", r"\1", regex=True))
+    return _substitute(table, re.compile(f"^'({_FORMULA})"), r"\1")
 
 
 def read_csv(path: Path, text_columns: Collection[str]) -> pd.DataFrame:
@@ -31,11 +32,19 @@ def read_csv(path: Path, text_columns: Collection[str]) -> pd.DataFrame:
     return unescape(pd.read_csv(path, dtype=types, keep_default_na=False, na_values=gaps))
 
 
-def _map_text(table: pd.DataFrame, change: Callable[[pd.Series], pd.Series]) -> pd.DataFrame:
+def _substitute(table: pd.DataFrame, pattern: re.Pattern[str], replacement: str) -> pd.DataFrame:
+    """In the titles, and in each cell that is text."""
+
+    def change(cell: object) -> object:
+        return pattern.sub(replacement, cell) if isinstance(cell, str) else cell
+
     table = table.copy(deep=False)
     for name in table.columns:
-        if pd.api.types.infer_dtype(table[name]) in ("string", "categorical"):
+        kind = pd.api.types.infer_dtype(table[name])
+        if kind in ("mixed", "mixed-integer"):
+            table[name] = table[name].map(change)
+        elif kind in ("string", "categorical"):
             # Most columns repeat a few names, so each distinct text is changed once.
-            codes, texts = pd.factorize(table[name].astype(object), use_na_sentinel=False)
-            table[name] = change(pd.Series(texts, dtype=object)).take(codes).set_axis(table.index)
-    return table.set_axis(change(pd.Series(table.columns, dtype=object)), axis="columns")
+            codes, cells = pd.factorize(table[name].astype(object), use_na_sentinel=False)
+            table[name] = pd.Series(map(change, cells), dtype=object).take(codes).set_axis(table.index)
+    return table.set_axis(pd.Index(map(change, table.columns), dtype=object), axis="columns")

@@ -125,3 +125,8 @@ def test_chosen_columns_come_as_floats_unless_a_cell_is_no_plain_number(table):
     path = table("id;p_a;p_b", *["007;0.25;0.75"] * 600, "008;1e-3;0,5")
     read = read_table(path, numbers=lambda name: name.startswith("p_"))
     assert read.iloc[[0, -1]].to_numpy().tolist() == [["007", 0.25, "0.75"], ["008", 0.001, "0,5"]]
+
+
+def test_text_is_escaped_among_numbers_too(tmp_path):
+    write_csv(pd.DataFrame({0: ["=1+1", 2], "=b": pd.Categorical([3, 4])}), tmp_path / "t.csv")
+    assert (tmp_path / "t.csv").read_text() == "0,'=b\n'=1+1,3\n2,4\n"
