@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import imagecodecs
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from dgpath.errors import InputError
+from dgpath.slides.depth import as_picture, bits_in_use
 
 PATCH_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 MAX_SIDE = 4096
@@ -34,7 +36,7 @@ class PatchFiles:
             if _decode_plain(path, out):
                 continue
             with _opened(path) as image:
-                rgb = _as_rgb(image)
+                rgb = _as_rgb(_at_its_depth(image, path))
                 if rgb.size != (self.size, self.size):
                     rgb = ImageOps.fit(rgb, (self.size, self.size), Image.Resampling.BILINEAR)
                 out[:] = np.asarray(rgb)
@@ -87,7 +89,7 @@ def _decode_plain(path: str, out: np.ndarray) -> bool:
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
+def _opened(path: str) -> Iterator[ImageFile.ImageFile]:
     try:
         with Image.open(path, formats=_FORMATS) as image:
             if max(image.size) > MAX_SIDE:
@@ -98,8 +100,19 @@ def _opened(path: str) -> Iterator[Image.Image]:
             f"The patch {path} is over the limit of {MAX_SIDE:,} px a side. "
             "To tile large images, use --set table.kind=slides."
         ) from error
-    except (OSError, ValueError, SyntaxError) as error:
+    except (OSError, ValueError, SyntaxError, RuntimeError) as error:
         raise InputError(f"Cannot read the patch {path} ({error}). Replace it, or leave it out.") from error
+
+
+def _at_its_depth(image: ImageFile.ImageFile, path: str) -> Image.Image:
+    """A camera's 12 bits, stored in 16, would otherwise be all but black."""
+    if image.format in ("PNG", "TIFF") and ";16" in str(image.tile):
+        decode = imagecodecs.png_decode if image.format == "PNG" else imagecodecs.tiff_decode
+        samples = np.atleast_3d(decode(Path(path).read_bytes()))
+        is_plain = samples.dtype == np.uint16 and samples.shape[:2] == image.size[::-1]
+        if is_plain and (bits := bits_in_use([samples])) < 16:
+            return as_picture(samples, bits)
+    return image
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+from PIL import Image
 
 _DEPTHS = (8, 10, 12, 14)
 
@@ -21,3 +22,9 @@ def to_8_bits(samples: np.ndarray, bits: int) -> np.ndarray:
     if samples.dtype == np.uint8:
         return samples
     return np.minimum(samples >> (bits - 8), 255).astype(np.uint8)
+
+
+def as_picture(samples: np.ndarray, bits: int) -> Image.Image:
+    """``samples`` are (H, W, 1 to 4). Pillow would keep only their upper bytes, which hold 4 bits of 12."""
+    samples = np.concatenate([to_8_bits(rows, bits) for rows in np.array_split(samples, 16)])
+    return Image.fromarray(samples[..., 0] if samples.shape[2] == 1 else samples)

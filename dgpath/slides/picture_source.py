@@ -8,7 +8,7 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
-from dgpath.slides.depth import bits_in_use, to_8_bits
+from dgpath.slides.depth import as_picture, bits_in_use
 from dgpath.slides.formats import MAX_DECODED_PIXELS
 from dgpath.slides.source import Box, Region, Source, too_large_to_decode, without_needless_alpha
 
@@ -53,11 +53,8 @@ def _png_depth(path: Path) -> int:
 
 
 def _deep_png(path: Path, pixels: int) -> Image.Image:
-    """Pillow keeps only the upper byte of each sample, which holds 4 bits of 12."""
     if 2 * pixels > MAX_DECODED_PIXELS:
         raise too_large_to_decode("the picture, whose 16-bit pixels count twice,")
     samples = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
     step = max(max(samples.shape) // 1024, 1)
-    bits = bits_in_use([samples[::step, ::step]])
-    samples = np.concatenate([to_8_bits(rows, bits) for rows in np.array_split(samples, 16)])
-    return Image.fromarray(samples[..., 0] if samples.shape[2] == 1 else samples)
+    return as_picture(samples, bits_in_use([samples[::step, ::step]]))

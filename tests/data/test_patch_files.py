@@ -30,9 +30,11 @@ def read(*paths, size=16):
         (GREY, GREY_AS_RGB),
         (RGB.astype(np.uint16) * 257, RGB),
         (GREY.astype(np.uint16) * 257, GREY_AS_RGB),
+        (RGB.astype(np.uint16) << 4, RGB),
+        (GREY.astype(np.uint16) << 6, GREY_AS_RGB),
         (np.dstack([RGB, ALPHA]), ON_WHITE),
     ],
-    ids=["rgb", "grey", "rgb16", "grey16", "rgba"],
+    ids=["rgb", "grey", "rgb16", "grey16", "rgb12", "grey14", "rgba"],
 )
 def test_every_kind_of_pixel_becomes_rgb(tmp_path, suffix, stored, expected):
     path = tmp_path / f"a{suffix}"
