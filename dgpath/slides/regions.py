@@ -15,6 +15,7 @@ from dgpath.slides.formats import MAX_SIDE
 Polygon = list[np.ndarray]
 
 _MAX_COORDINATE = 10 * MAX_SIDE
+_MALFORMED = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 class Regions(NamedTuple):
@@ -33,8 +34,8 @@ def find_regions(regions: Path, slide_id: str, slide_path: Path) -> Path:
     """The GeoJSON file of one slide: ``regions`` itself, or the one in that folder with the slide's name."""
     if not regions.is_dir():
         return regions
-    for name in (slide_id, slide_path.name, slide_path.stem):
-        for suffix in (".geojson", ".json"):
+    for name in (slide_id, slide_path.name, slide_path.stem, slide_path.stem.removesuffix(".ome")):
+        for suffix in (".geojson", ".json", ".geojson.gz", ".geojson.zip"):
             if (file := regions / f"{name}{suffix}").is_file():
                 return file
     raise InputError(f"{regions} has no {slide_id}.geojson. Export its regions, or leave the slide out.")
@@ -45,17 +46,11 @@ def read_regions(path: Path, classes: Collection[str] = ()) -> Regions:
 
     As in QuPath, a class whose name ends in ``*`` is ignored, unless it is named with its star.
     """
+    if path.suffix.lower() in (".gz", ".zip"):
+        raise InputError(f"{path} is compressed. Unpack it, or export it from QuPath with no compression.")
     try:
         areas = list(_areas(json.loads(path.read_bytes()), ()))
-    except (
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except _MALFORMED as error:
         raise InputError(f"{path} is not readable GeoJSON ({error}). Export it again from QuPath.") from error
     named = {name.casefold() for name in classes}
     regions = Regions([], [])
@@ -74,7 +69,9 @@ def read_regions(path: Path, classes: Collection[str] = ()) -> Regions:
                 "--set 'tile.region_classes=Region*'."
             )
         of_classes = f" of class {' or '.join(classes)}" if classes else ""
-        raise InputError(f"{path} holds no area{of_classes}. Draw one, or leave the slide out.")
+        others = sorted({repr(names[0]) for names, _ in areas if names and names[0]})
+        only = f", only of {', '.join(others[:10])}" if others else ""
+        raise InputError(f"{path} holds no area{of_classes}{only}. Draw one, or leave the slide out.")
     return regions
 
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from dgpath import InputError
+from dgpath.slides.regions import find_regions, read_regions
 from slide_files import SECTION_CELLS, cells, corners, section, tile_one, write_leica_slide, write_slide
 
 
@@ -55,7 +56,7 @@ def test_classes(within):
     content = [feature(ring(0, 0, 256, 512), name="Tumor"), feature(ring(256, 0, 512, 512))]
     assert corners(within(content)) == SECTION_CELLS
     assert corners(within(content, region_classes=["tumor"])) == LEFT_CELLS
-    assert "no area of class Stroma" in within(content, region_classes=["Stroma"]).reason
+    assert "no area of class Stroma, only of 'tumor'" in within(content, region_classes=["Stroma"]).reason
 
 
 def test_coordinates_count_from_the_scanned_area(within, tmp_path):
@@ -70,6 +71,14 @@ def test_a_folder_of_regions_and_an_edit_in_it(tmp_path):
     assert corners(tile_one(slide, regions=tmp_path)) == LEFT_CELLS
     (tmp_path / "a.geojson").write_text(json.dumps(feature(ring(256, 0, 512, 512))))
     assert corners(tile_one(slide, regions=tmp_path)) == SECTION_CELLS - LEFT_CELLS
+
+
+def test_regions_as_qupath_names_and_packs_them(tmp_path):
+    (tmp_path / "a.geojson").touch()
+    assert find_regions(tmp_path, "a.ome", tmp_path / "a.ome.tif").name == "a.geojson"
+    (tmp_path / "b.geojson.zip").touch()
+    with pytest.raises(InputError, match="is compressed"):
+        read_regions(find_regions(tmp_path, "b", tmp_path / "b.svs"))
 
 
 def test_bad_regions(within, tmp_path):
