@@ -22,8 +22,6 @@ from dgpath.slides.jobs import Planner, SlideJob, TiledSlide, Work, run
 from dgpath.slides.options import TileOptions
 from dgpath.slides.store import PatchStore
 
-__all__ = ["SlideJob", "TiledSlide", "find_jobs", "stored_slide", "tile", "tile_into_folder", "tile_slides"]
-
 _READERS = 8  # Finding a new slide's key waits on the disk.
 
 
@@ -94,13 +92,11 @@ def tile_slides(
                 work = works[outcome.index]
                 reason = outcome.error or outcome.value or "Its store was removed while it was written."
                 for position, copy in positions[work.key]:
-                    slide_id, own_reason = (
-                        slides[position].id,
-                        reason.replace(work.slide.name, copy.slide.name),
+                    slide_id = slides[position].id
+                    failed = TiledSlide(
+                        slide_id, "failed", 0, reason.replace(work.slide.name, copy.slide.name)
                     )
-                    results[position] = _reuse(copy, slide_id) or TiledSlide(
-                        slide_id, "failed", reason=own_reason
-                    )
+                    results[position] = _reuse(copy, slide_id) or failed
                 progress.advance(bar)
     return [results[position] for position in range(len(slides))]
 
@@ -172,11 +168,12 @@ def tile_into_folder(
     except OSError as error:
         other = InputError(f"Cannot write to {out} ({error.strerror}). Choose another --out.")
         raise (full_disk_behind(error, out) or other) from error
-    _summarise(results, out, console)
+    print_summary(results, f"See slides.csv and masks/ in {out}.", console)
     return results
 
 
-def _summarise(results: Sequence[TiledSlide], out: Path, console: Console) -> None:
+def print_summary(results: Sequence[TiledSlide], closing: str, console: Console) -> None:
+    """Each reason and warning once, with its slides; then the counts, and the sentence ``closing``."""
     slides_by_note = defaultdict(list)
     for result in results:
         status = [] if result.status == "ok" else [f"{result.status.capitalize()}. {result.reason}"]
@@ -188,6 +185,6 @@ def _summarise(results: Sequence[TiledSlide], out: Path, console: Console) -> No
     counts = Counter(result.status for result in results)
     console.print(
         f"Slides: {counts['ok']:,} ok, {counts['empty']:,} empty, {counts['failed']:,} failed. "
-        f"Patches: {sum(result.patches for result in results):,}. See slides.csv and masks/ in {out}.",
+        f"Patches: {sum(result.patches for result in results):,}. {closing}",
         soft_wrap=True,
     )

@@ -314,8 +314,9 @@ def test_no_slide_in_a_folder_is_skipped_in_silence(tmp_path, put):
 
 def test_a_dicom_slide_needs_no_suffix(real_data, tmp_path):
     shutil.copy(real_data / "slides/highdicom_sm_image.dcm", tmp_path / "IM0001")
-    cohort = load_cohort(tmp_path, labelled=False)
-    assert (cohort.kind, cohort.items["id"].tolist()) == ("slides", ["IM0001"])
+    for given in (tmp_path, tmp_path / "IM0001"):
+        cohort = load_cohort(given, labelled=False)
+        assert (cohort.kind, cohort.items["id"].tolist()) == ("slides", ["IM0001"])
 
 
 def test_numpy_files_are_features_only_where_nothing_else_is(tmp_path, put):

@@ -63,10 +63,12 @@ def test_every_format_opens(version, encoding):
 
 def test_no_changed_byte_goes_unnoticed(tmp_path):
     data, path = (FORMATS / "v2" / "zstd.patches").read_bytes(), tmp_path / "a.patches"
-    for at in range(len(data)):
-        path.write_bytes(data[:at] + bytes([data[at] ^ (1 << at % 8)]) + data[at + 1 :])
-        with pytest.raises(InputError, match=r"a\.patches"):
-            PatchStore(path).verify()
+    with path.open("wb", buffering=0) as file:  # Written in place, since truncating a file is slow.
+        for at in range(len(data)):
+            file.seek(0)
+            file.write(data[:at] + bytes([data[at] ^ (1 << at % 8)]) + data[at + 1 :])
+            with pytest.raises(InputError, match=r"a\.patches"):
+                PatchStore(path).verify()
 
 
 def test_an_edited_store_is_named_when_read_and_made_again_when_tiled(slide):
@@ -112,7 +114,7 @@ def test_a_moved_or_copied_slide_keeps_its_store(slide, tmp_path, monkeypatch):
 
 def test_large_slides_are_sampled_only_where_that_is_safe(tmp_path, monkeypatch):
     monkeypatch.setattr(content, "_READ_WHOLE", 0)
-    monkeypatch.setattr(content, "_BLOCK", 16)
+    monkeypatch.setattr("dgpath.files._BLOCK", 16)
     monkeypatch.setattr(content, "_BLOCKS", 2)
     edited = section()
     edited[300, 300] = 0
