@@ -5,6 +5,7 @@ import pandas as pd
 
 from dgpath.data.cohort import Cohort
 from dgpath.data.folds import Fold, Splitter, make_folds
+from dgpath.errors import InputError
 from dgpath.testing._subject import Subject, require, seed
 
 _SITE_SIZES = {"a": 60, "b": 42, "c": 36, "d": 30, "e": 24, "f": 24, "g": 4, "h": 2}
@@ -54,5 +55,15 @@ def _cohort() -> Cohort:
     return Cohort("toy", "features", items, synthetic=True, covariates=pd.DataFrame({"split": splits}))
 
 
+class _WithAnyColumn(Splitter):
+    """Whatever covariate a protocol asks for is there, with a value from 0 to 3 for each patient."""
+
+    def column(self, name: str) -> pd.Series:
+        try:
+            return super().column(name)
+        except InputError:
+            return (self.rows["patient"].astype(int) % 4).astype(str).rename(name)
+
+
 def _folds(subject: Subject) -> list[Fold]:
-    return make_folds(subject.make(), Splitter(_cohort(), min_site_size=20), 0)
+    return make_folds(subject.make(), _WithAnyColumn(_cohort(), min_site_size=20), 0)

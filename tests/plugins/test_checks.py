@@ -184,3 +184,14 @@ def test_settings_reach_the_checks(cli):
     done = cli("check-plugin", "algorithm:coral", "--set", "coral.weight=0")
     assert done.returncode == 1
     assert "FAIL  algorithm:coral  differs_from_erm" in done.stdout
+
+
+def test_a_protocol_may_ask_for_any_column():
+    class ByScanner(dgpath.Protocol):
+        name = "by-scanner"
+
+        def folds(self, cohort, seed):
+            scanners = cohort.column("scanner")
+            return [cohort.hold_out(scanners == each, seed, each) for each in scanners.unique()]
+
+    check_plugin(ByScanner)
