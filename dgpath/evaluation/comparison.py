@@ -76,6 +76,8 @@ def compare(
             "notes": ["No seed and site has a scored run of both arms, so nothing could be compared."]
         }
     notes = [*_training_notes(found, result), *_cohort_notes(found, result)]
+    if any(fixed) and not all(fixed):
+        notes.append("One of the two is a fixed model, so the intervals leave out the luck of its training.")
     if unpaired:
         notes.append(
             f"Runs whose partner failed are left out ({unpaired}), so the verdict is silent on failures."
@@ -127,7 +129,7 @@ def _training_notes(found: Estimate, result: Mapping[str, Any]) -> list[str]:
         where = "" if len(one_seed) == len(sites) else f" at {some(one_seed, _NAMED_SITES)}"
         notes.append(
             f"One seed{where}: the verdict is provisional, as the intervals leave out the luck of training. "
-            "Use --seeds 3 or more."
+            "Train with 3 seeds or more."
         )
     elif any(len(site.seed_deviations) == 2 for site in sites.values()):
         notes.append("Two paired seeds measure the luck of training only roughly; three or more do better.")

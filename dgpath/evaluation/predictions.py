@@ -17,6 +17,8 @@ from dgpath.targets.metric import Arrays
 
 # An arm's positions in the table, by held-out site and then by seed, each in the order of their ids.
 RunRows = Mapping[str, Mapping[int, np.ndarray]]
+# What `Target.measure` gave for them.
+Measured = Mapping[str, Mapping[int, dict[str, Any]]]
 
 
 class Predictions:
@@ -25,6 +27,7 @@ class Predictions:
     def __init__(self, table: pd.DataFrame, target: Target, min_class_count: int = 1) -> None:
         self.table, self.target = table, target
         self.arms: dict[str, dict[str, dict[int, np.ndarray]]] = defaultdict(dict)
+        self.is_counted = np.zeros(len(table), bool)
         if table.empty:
             return
         site, self._id = _codes(table["site" if "site" in table else "holdout"]), _codes(table["id"])
@@ -38,6 +41,7 @@ class Predictions:
             rows = rows[np.argsort(self._id[rows], kind="stable")]
             if len(kept := rows[target.counted(self.take(rows), min_class_count)]):
                 self.arms[arm].setdefault(holdout, {})[int(seed)] = kept
+                self.is_counted[kept] = True
 
     def take(self, rows: np.ndarray, arrays: Arrays | None = None) -> Arrays:
         return {name: values[rows] for name, values in (arrays or self.arrays).items()}
@@ -46,6 +50,12 @@ class Predictions:
         if rows is None:
             return dict.fromkeys([*self.target.metrics, "per_class", "confusion"]) | {"samples": 0}
         return self.target.measure(self.take(rows), beta)
+
+    def measure_runs(self, runs: RunRows, beta: float = 1.0) -> Measured:
+        return {
+            site: {seed: self.measure(rows, beta) for seed, rows in seeds.items()}
+            for site, seeds in runs.items()
+        }
 
     def jackknives(self, runs: RunRows, metric: str, arrays: Arrays | None = None) -> Runs:
         """``arrays`` stand in for the table's own predictions."""
@@ -96,9 +106,12 @@ class Predictions:
 
 
 def pooled(runs: RunRows) -> RunRows:
-    """All sites as one, for each seed that has every site."""
-    seeds = set.intersection(*map(set, runs.values())) if runs else set()
-    together = {seed: np.concatenate([own[seed] for own in runs.values()]) for seed in sorted(seeds)}
+    """All sites as one, for each seed that has every site. Where none has, as in CLAM's folds, for each."""
+    seeds = sorted({seed for own in runs.values() for seed in own})
+    whole = [seed for seed in seeds if all(seed in own for own in runs.values())]
+    together = {
+        seed: np.concatenate([own[seed] for own in runs.values() if seed in own]) for seed in whole or seeds
+    }
     return {"": together} if together else {}
 
 

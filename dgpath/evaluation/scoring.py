@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from dgpath.data.wording import some
@@ -50,7 +49,7 @@ def score_study(
     for (arm, baseline), sides in pairs.items():
         held_out.check_paired(arm, baseline, sides)
 
-    measured = {arm: _measure(held_out, own, beta) for arm, own in rows.items()}
+    measured = {arm: held_out.measure_runs(own, beta) for arm, own in rows.items()}
     runs = _scored_runs(results["runs"], measured, Predictions(source_predictions, target), metric, beta)
     jackknives = {arm: held_out.jackknives(own, metric) for arm, own in rows.items()}
     sites = _site_facts(held_out, rows, order)
@@ -69,16 +68,13 @@ def score_study(
             "source_mean": source_mean,
             "gap": _gap(source_mean, scores["mean"], target, metric),
         }
-    comparisons = [
-        {"algo": arm, "baseline": baseline, "metric": metric}
-        | compare(jackknives[arm], jackknives[baseline], facts, len(pairs), sides)
-        | {
-            "pooled_delta": _minus(summary[arm]["pooled"][metric], summary[baseline]["pooled"][metric]),
-            "samples": sum(sites[site]["samples"] for site in rows[arm] if site in rows[baseline]),
-        }
-        for (arm, baseline), sides in pairs.items()
-    ]
-    by = config.get("by") or [] if any(complete.values()) else []
+    comparisons = []
+    for (arm, baseline), sides in pairs.items():
+        found = compare(jackknives[arm], jackknives[baseline], facts, len(pairs), sides)
+        found["pooled_delta"] = _minus(summary[arm]["pooled"][metric], summary[baseline]["pooled"][metric])
+        found["samples"] = sum(sites[site]["samples"] for site in found["by_site"])
+        comparisons.append({"algo": arm, "baseline": baseline, "metric": metric} | found)
+    by = (config.get("by") or []) if any(complete.values()) else []
     return results | {
         "config": config | {"metric": metric},
         "runs": runs,
@@ -96,13 +92,6 @@ def score_study(
     }
 
 
-def _measure(predictions: Predictions, rows: Mapping[str, Mapping[int, np.ndarray]], beta: float) -> dict:
-    return {
-        site: {seed: predictions.measure(own, beta) for seed, own in seeds.items()}
-        for site, seeds in rows.items()
-    }
-
-
 def _scored_runs(
     records: Sequence[dict[str, Any]],
     measured: Mapping[str, Any],
@@ -111,7 +100,7 @@ def _scored_runs(
     beta: float,
 ) -> list[dict[str, Any]]:
     """The sites of one fold share its model, and so its scores on the sources."""
-    on_sources = {arm: _measure(source, folds, beta) for arm, folds in source.arms.items()}
+    on_sources = {arm: source.measure_runs(folds, beta) for arm, folds in source.arms.items()}
     runs = []
     for run in records:
         arm, seed, site = run["algo"], run["seed"], run["holdout"]

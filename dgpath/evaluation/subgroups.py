@@ -9,7 +9,8 @@ import pandas as pd
 
 from dgpath.data.wording import PLACEHOLDERS, some
 from dgpath.errors import InputError, unknown_name
-from dgpath.evaluation.comparison import Fixed, difference_interval, differences
+from dgpath.evaluation.comparison import Fixed, difference_interval, differences, pairs
+from dgpath.evaluation.estimate import Runs
 from dgpath.evaluation.intervals import score_interval
 from dgpath.evaluation.predictions import Predictions, RunRows, pooled
 
@@ -79,25 +80,39 @@ def subgroup_scores(
         [rows for arm in arms.values() for site in arm.values() for rows in site.values()]
     )
     group, names = split_groups(table[column if column in table else "holdout"], cuts, by)
-    together = {arm: pooled(rows).get("", {}) for arm, rows in arms.items()}
+    together = {arm: pooled(rows) for arm, rows in arms.items()}
+    paired = {
+        (arm, baseline): _pooled_pair(arms[arm], arms[baseline], fixed)
+        for (arm, baseline), fixed in comparisons.items()
+    }
+
+    def runs_of(rows: RunRows, at: int) -> Runs:
+        own = {seed: kept for seed, each in rows.get("", {}).items() if len(kept := each[group[each] == at])}
+        return predictions.jackknives({"": own} if own else {}, metric)
+
     groups = []
     for at, name in enumerate(names):
         if not len(members := samples[group[samples] == at]):
             continue
-        runs = {}
-        for arm, seeds in together.items():
-            own = {seed: kept for seed, rows in seeds.items() if len(kept := rows[group[rows] == at])}
-            runs[arm] = predictions.jackknives({"": own} if own else {}, metric)
         scores = {
-            arm: dict(zip(("score", "low", "high"), score_interval(own, facts), strict=True))
-            for arm, own in runs.items()
+            arm: dict(zip(("score", "low", "high"), score_interval(runs_of(rows, at), facts), strict=True))
+            for arm, rows in together.items()
         }
         deltas = []
-        for (arm, baseline), fixed in comparisons.items():
-            found = difference_interval(differences(runs[arm], runs[baseline], fixed), facts)
+        for (arm, baseline), (own, other) in paired.items():
+            found = difference_interval(differences(runs_of(own, at), runs_of(other, at)), facts)
             deltas.append(
                 {"algo": arm, "baseline": baseline} | {key: found[key] for key in ("delta", "low", "high")}
             )
         groups.append({"name": name, **predictions.sizes(members), "scores": scores, "comparisons": deltas})
     missing = int((group[samples] < 0).sum())
     return {"by": by, "column": column, "exploratory": True, "missing": missing, "groups": groups}
+
+
+def _pooled_pair(arm: RunRows, baseline: RunRows, fixed: Fixed) -> list[RunRows]:
+    """Both arms' rows, paired before they are pooled: the runs that one lacks must leave the other too."""
+    both = pairs(arm, baseline, fixed)
+    return [
+        pooled({site: {seed: pair[side] for seed, pair in seeds.items()} for site, seeds in both.items()})
+        for side in (0, 1)
+    ]

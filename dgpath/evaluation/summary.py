@@ -9,10 +9,7 @@ from dgpath.evaluation.comparison import difference_interval, differences
 from dgpath.evaluation.estimate import Cell, Runs, cell_weights
 from dgpath.evaluation.intervals import score_interval
 from dgpath.evaluation.jackknife import jackknife
-from dgpath.evaluation.predictions import Predictions, RunRows, pooled
-
-# What `Target.measure` gave for an arm, by site and then by seed.
-Measured = Mapping[str, Mapping[int, dict[str, Any]]]
+from dgpath.evaluation.predictions import Measured, Predictions, RunRows, pooled
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:
@@ -106,8 +103,8 @@ def _per_class(
     per_class = {}
     for name, own in measured[0]["per_class"].items():
         auc, low, high = score_interval({"": runs[name]}, predictions.target.metrics["auc_ovr"])
-        per_class[name] = {"recall": _mean(recalls, name), "auc": auc, "auc_low": low, "auc_high": high}
-        per_class[name]["support"] = own["support"]
+        area = {"auc": auc, "auc_low": low, "auc_high": high}
+        per_class[name] = {"recall": _mean(recalls, name), **area, "support": own["support"]}
     return per_class
 
 

@@ -54,12 +54,7 @@ def score_table(table: pd.DataFrame, target: Target, metric: str | None = None) 
     predictions = Predictions(_as_arm(table, "model"), target.including(table))
     key, rows = target.metric_key(metric), predictions.arms["model"]
     together = rows_of.pooled(rows)
-    seeds = [predictions.measure(each) for each in together.get("", {}).values()] or [
-        predictions.measure(None)
-    ]
-    measured = {
-        site: {seed: predictions.measure(each) for seed, each in own.items()} for site, own in rows.items()
-    }
+    seeds, measured = list(predictions.measure_runs(together)[""].values()), predictions.measure_runs(rows)
     return TableScore(
         key,
         *score_interval(predictions.jackknives(together, key), target.metrics[key]),
@@ -98,16 +93,8 @@ def paired_difference(
     found = difference_interval(differences(runs[0], runs[1]), target.metrics[key])
     score_after, score_before = (score_interval(side, target.metrics[key])[0] for side in runs)
     patients = len(set(predictions.patient.tolist())) if first else 0
-    return Difference(
-        key,
-        score_before,
-        score_after,
-        found["delta"],
-        found["low"],
-        found["high"],
-        found["verdict"],
-        patients,
-    )
+    change = {name: found[name] for name in ("delta", "low", "high", "verdict")}
+    return Difference(key, score_before, score_after, patients=patients, **change)
 
 
 def _as_arm(table: pd.DataFrame, name: str) -> pd.DataFrame:

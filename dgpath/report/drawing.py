@@ -84,11 +84,6 @@ def panels(
     return figure, axes
 
 
-def starts_row(panel: Axes) -> bool:
-    spec = panel.get_subplotspec()
-    return spec is not None and spec.is_first_col()
-
-
 def add_legend(figure: Figure, entries: Sequence[tuple[str, dict[str, Any] | None]]) -> None:
     """A legend right of the panels, from (label, line style). A label with no style is a heading."""
     handles = [Line2D([], [], **(style or {"linestyle": ""})) for _, style in entries]

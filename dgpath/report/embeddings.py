@@ -10,16 +10,17 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from dgpath.data.wording import counted
 from dgpath.errors import InputError
 from dgpath.evaluation.layout import plane_layout, principal_components
 from dgpath.files import atomic_path, file_digest, verify
 from dgpath.report.drawing import COLOURS, FAINT, colour_and_marker
 from dgpath.report.sheet import PANELS_A_SHEET, Sheet, in_parts
 from dgpath.report.stored import FIX, read_arrays
-from dgpath.report.units import counted
 
 MOST_LAYOUTS = 24
 _MOST_FOLDS = 4
+_HELD_OUT_FIRST = 2
 _LAYOUT_FORMAT = 2
 _STARTS = {"none": "Untrained backbone", None: "Imported features"}
 _ARRAYS = ("features", "site", "label", "slide", "held_out")
@@ -86,27 +87,31 @@ def embedding_sheets(
         headings = [
             heading
             for title in titles
-            for heading in ((title, "Held out, by class"), ("", "With the sources, by site"))
+            for heading in ((title, "Held out, by label"), ("", "With the sources, by site"))
         ]
         panels = sheet.grid(headings, "", "", left=0.08, shape=0.9, below=-0.13)
+        has_means = bool(points[points["slide"] != ""].duplicated(["model", "site", "slide"]).any())
         for title, by_class, by_site in zip(titles, panels[::2], panels[1::2], strict=True):
             own = points.assign(site=site_keys)[points["model"] == title]
-            _scatter(by_site, own, "site", sites)
-            _scatter(by_class, own[own["held_out"]], "label", classes)
+            _scatter(by_site, own, "site", sites, has_means)
+            _scatter(by_class, own[own["held_out"]], "label", classes, has_means)
             by_class.set(xlim=by_site.get_xlim(), ylim=by_site.get_ylim())
         sheet.legend(_legend(sites))
         method = "PCA to 20 dimensions, then UMAP" if umap_cache else "The first two principal components"
         samples = counted(points["model"].value_counts().max(), "sample")
-        sheet.note(f"{method}, of up to {samples}. Outlined marks are slide means.")
+        sheet.note(f"{method}, of up to {samples}.{' Outlined marks are slide means.' * has_means}")
         yield sheet
 
 
 def _site_keys(points: pd.DataFrame, counts: Mapping[str, Mapping[str, int]]) -> tuple[pd.Series, _Looks]:
-    """Each point's name in the legend, and each name's look. The held-out and the largest have colours."""
+    """Each point's name in the legend, and each name's look. The largest sites have colours."""
     keys = points["site"].where(~points["held_out"], points["site"] + " (held out)")
     sizes = {site: sum(own.values()) for site, own in counts.items()}
     order = points.assign(key=keys, size=points["site"].map(sizes)).drop_duplicates("key")
-    order = order.sort_values(["held_out", "size", "key"], ascending=False).set_index("key")
+    order = order.sort_values(["size", "key"], ascending=False).set_index("key")
+    # A fold's tail of tiny sites must not take every colour from the sources.
+    is_first = order["held_out"] & (order["held_out"].cumsum() <= _HELD_OUT_FIRST)
+    order = pd.concat([order[is_first], order[~is_first]])
     looks = {name: (colour, "^") for name, colour in zip(order.index, COLOURS[-2::-1], strict=False)}
     if len(order) > len(looks):
         looks[_OTHERS] = (FAINT, "^")
@@ -134,12 +139,12 @@ def _cached_umap(features: np.ndarray, cached: Path) -> np.ndarray:
     return plane
 
 
-def _scatter(panel: Axes, points: pd.DataFrame, column: str, looks: _Looks) -> None:
-    means = points[points["slide"] != ""].groupby(["slide", column], as_index=False)[["x", "y"]].mean()
-    layers: list[tuple[pd.DataFrame, dict[str, Any]]] = [
-        (points, {"s": 4, "alpha": 0.3 if len(means) else 0.7, "linewidths": 0}),
-        (means, {"s": 12 if len(means) < 100 else 7, "edgecolors": "black", "linewidths": 0.2}),
-    ]
+def _scatter(panel: Axes, points: pd.DataFrame, column: str, looks: _Looks, has_means: bool) -> None:
+    plain = {"s": 4, "alpha": 0.3} if has_means else {"s": 7, "alpha": 0.85}
+    layers: list[tuple[pd.DataFrame, dict[str, Any]]] = [(points, plain | {"linewidths": 0})]
+    if has_means:
+        means = points[points["slide"] != ""].groupby(["slide", column], as_index=False)[["x", "y"]].mean()
+        layers.append((means, {"s": 12 if len(means) < 100 else 7, "edgecolors": "black", "linewidths": 0.2}))
     for rows, style in layers:
         # Shuffled, so that no colour always lies on top.
         rows = rows.sample(frac=1, random_state=0)

@@ -4,6 +4,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from dgpath.data.wording import counted
 from dgpath.report import units
 
 
@@ -16,6 +17,6 @@ def render(template: str, /, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=units.percent, decimal=units.decimal)
-    environment.filters.update(counted=units.counted, whole=units.whole)
+    environment.filters.update(percent=units.percent, decimal=units.decimal, whole=units.whole)
+    environment.filters.update(counted=counted)
     return environment.get_template(template).render(values)

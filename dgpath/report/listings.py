@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from dgpath.data.wording import counted
+from dgpath.evaluation.scoring import scoring_target
 from dgpath.report import wording
-from dgpath.report.units import MISSING, Scale, counted, plural, sentence_case, whole
+from dgpath.report.units import MISSING, Scale, plural, sentence_case, whole
 
 MEAN, INTERVAL, POOLED, WORST = "Mean", "95% interval", "Pooled", "Worst site"
 
@@ -33,9 +35,8 @@ def site_label(results: dict[str, Any], site: str) -> str:
 def site_scores(results: dict[str, Any]) -> Listing:
     """The paper's table: a row for each held-out site and a column for each arm."""
     scale, arms, sites = Scale.of(results), results["summary"].values(), results["scoring"]["sites"]
-    counts = {"samples": count_title(results)}
-    if any("events" in site for site in sites.values()):
-        counts["events"] = "Events"
+    target = scoring_target(results)
+    counts = {"samples": count_title(results)} | {key: sentence_case(key) for key in target.shown_counts}
     rows = [
         [
             site_label(results, site),
@@ -52,19 +53,14 @@ def site_scores(results: dict[str, Any]) -> Listing:
         [POOLED, *overall, *(scale.score(arm["pooled"][scale.key]) for arm in arms)],
         [WORST, *blank, *(scale.score(arm["worst"][scale.key]) for arm in arms)],
     ]
-    if "events" in counts:
-        del totals[2]  # Pairs lie within a site, so the pooled score is the mean.
-    for key in _companions(results):
+    if target.pooled_is_mean:
+        totals = [row for row in totals if row[0] != POOLED]
+    for key in target.companion_metrics:
         other = Scale.of(results, key)
         totals.append([other.title, *blank, *(other.score(arm["mean"][key]) for arm in arms)])
     header = ["Held-out site", *counts.values(), *results["summary"]]
     note = " ".join(filter(None, [wording.mean_rule(results), wording.unranked_note(results)]))
     return Listing(wording.score_title(results), header, rows, totals, note=note)
-
-
-def _companions(results: dict[str, Any]) -> list[str]:
-    """The metrics without which the verdict's cannot be read."""
-    return [key for key in ("mae_of_mean", "correlation") if key in results["scoring"]["metrics"]]
 
 
 def _mean_interval(arm: dict[str, Any], scale: Scale) -> str:
@@ -161,14 +157,14 @@ def cohort_by_site(results: dict[str, Any]) -> Listing:
     sources_only = [row for row in shown[:-1] if row[0] not in results["holdouts"]]
     for row in sources_only:
         row[0] += "†"
-    note = "† Not held out, so not scored." if sources_only else ""
+    notes = [scoring_target(results).strata_note, "† Not held out, so not scored." * bool(sources_only)]
     label = wording.column_name(results, "label")
     return Listing(
         f"{count_title(results)} by site{f' and {label}' if label else ''}",
         header,
         shown[:-1],
         shown[-1:],
-        note=note,
+        note=" ".join(filter(None, notes)),
     )
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 from dgpath.errors import InputError
-from dgpath.evaluation.scoring import score_study
+from dgpath.evaluation.predictions import Predictions
+from dgpath.evaluation.scoring import score_study, scoring_target
 from dgpath.evaluation.studies import RESULTS_FILE, read_study
 from dgpath.files import verify
 from dgpath.spreadsheet import read_csv
@@ -47,10 +48,8 @@ def open_study(folder: Path) -> StoredStudy:
     verify(folder, results.get("files"), "splits.csv", "samples.npz", fix=FIX)
     if "scoring" not in results:
         results = _scored_again(results, rows, study.source_predictions)
-    if (least := results["config"]["min_class_count"]) > 1 and any(
-        "classes" in site for site in results["scoring"]["sites"].values()
-    ):
-        rows = rows[rows.groupby(["algo", "seed", "holdout", "label"])["id"].transform("size") >= least]
+    if (least := results["config"]["min_class_count"]) > 1:
+        rows = rows[Predictions(rows, scoring_target(results), least).is_counted]
     is_trained = results["cohort"]["kind"] != "predictions"
     return StoredStudy(
         folder, results, rows, _read_splits(folder / "splits.csv", results) if is_trained else None

@@ -66,7 +66,7 @@ def _site_scores(results: dict[str, Any]) -> pd.DataFrame:
     ]
     totals = {listings.MEAN: "mean", listings.WORST: "worst", listings.POOLED: "pooled"}
     rows += [[title, *(arm[key][metric] for arm in arms)] for title, key in totals.items()]
-    return pd.DataFrame(rows, columns=["Held-out site", *results["summary"]])
+    return pd.DataFrame(rows, columns=distinct(["Held-out site", *results["summary"]]))
 
 
 def _intervals(results: dict[str, Any]) -> pd.DataFrame:
@@ -86,15 +86,8 @@ def _intervals(results: dict[str, Any]) -> pd.DataFrame:
 
 def _verdicts(results: dict[str, Any]) -> pd.DataFrame:
     columns = ["algo", "baseline", "metric", "verdict", "basis", "delta", "low", "high"]
-    columns += [
-        "new_site_low",
-        "new_site_high",
-        "provisional",
-        "fixed",
-        "pooled_delta",
-        "samples",
-        "patients",
-    ]
+    columns += ["new_site_low", "new_site_high", "provisional", "fixed"]
+    columns += ["pooled_delta", "samples", "patients"]
     return pd.json_normalize(results["comparisons"], sep="_").reindex(columns=columns)
 
 

@@ -92,10 +92,8 @@ def _print_sentences(console: Console, results: dict[str, Any]) -> None:
 
 def _print_verdict_table(console: Console, results: dict[str, Any]) -> None:
     console.print(Text(wording.verdicts_sentence(results), "bold"))
-    table, scale = (
-        _table(["Arm vs baseline", "Verdict", "Diff.", "These sites", "A new site"], 2),
-        Scale.of(results),
-    )
+    scale = Scale.of(results)
+    table = _table(["Arm vs baseline", "Verdict", "Diff.", "These sites", "A new site"], 2)
     table.columns[1].no_wrap = True
     for comparison in results["comparisons"]:
         table.add_row(

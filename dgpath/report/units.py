@@ -1,4 +1,4 @@
-"""How numbers are written. Imports nothing heavy, since every study ends by printing them."""
+"""How numbers are written."""
 
 import math
 from collections.abc import Mapping
@@ -79,10 +79,6 @@ def whole(count: int | None) -> str:
 
 def plural(noun: str) -> str:
     return f"{noun}{'es' if noun.endswith(('ch', 's')) else 's'}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun if count == 1 else plural(noun)}"
 
 
 def sentence_case(text: str) -> str:

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from dgpath.report.units import Scale, counted, plural
+from dgpath.data.wording import counted, some
+from dgpath.evaluation.scoring import scoring_target
+from dgpath.report.units import Scale, plural
 
 SYNTHETIC = "Synthetic data: these figures say nothing about real tissue."
 EXPLORATORY = (
@@ -23,9 +25,7 @@ _MOST_NAMED = 6
 
 def listed(names: Iterable[str]) -> str:
     """Each name once, and of many only the first few."""
-    distinct = list(dict.fromkeys(names))
-    more = len(distinct) - _MOST_NAMED
-    return ", ".join(distinct) if more < 2 else f"{', '.join(distinct[:_MOST_NAMED])} and {more} more"
+    return some(dict.fromkeys(names), _MOST_NAMED)
 
 
 def reference_arm(results: dict[str, Any]) -> str:
@@ -39,7 +39,9 @@ def column_name(results: dict[str, Any], role: str) -> str | None:
 
 
 def seed_count(results: dict[str, Any]) -> int:
-    return len({run["seed"] for run in results["runs"]})
+    """Of the arm with the most. A fixed model's nominal seed need not be among another arm's."""
+    seeds = Counter(arm for arm, _ in {(run["algo"], run["seed"]) for run in results["runs"]})
+    return max(seeds.values(), default=0)
 
 
 def over_seeds(results: dict[str, Any]) -> str:
@@ -72,21 +74,15 @@ def score_title(results: dict[str, Any]) -> str:
 
 def mean_rule(results: dict[str, Any]) -> str:
     """How the sites' scores become one."""
-    sites, rows = results["scoring"]["sites"].values(), plural(results["cohort"]["labels"])
-    if any("pairs" in site for site in sites):
-        return "Mean: each site weighs by its comparable pairs."
-    rule = "every site weighs the same"
-    if results["scoring"]["metric"] == "balanced_accuracy":
-        rule = "each class's recall over the sites that have it, then over classes"
-    return f"Mean: {rule}. Pooled: all {rows} together."
+    target = scoring_target(results)
+    pooled = "" if target.pooled_is_mean else f" Pooled: all {plural(results['cohort']['labels'])} together."
+    return f"Mean: {target.mean_rule(results['scoring']['metric'])}.{pooled}"
 
 
 def unranked_note(results: dict[str, Any]) -> str | None:
-    unranked = [site for site in results["scoring"]["sites"].values() if not site["rankable"]]
-    if not unranked:
+    if all(site["rankable"] for site in results["scoring"]["sites"].values()):
         return None
-    reason = "No comparable pair" if "pairs" in unranked[0] else "One class only"
-    return f"{UNRANKED} {reason}, so never the worst site."
+    return f"{UNRANKED} {scoring_target(results).why_unranked}, so never the worst site."
 
 
 def headline(results: dict[str, Any]) -> str:
@@ -152,8 +148,7 @@ def signal_sentence(results: dict[str, Any]) -> str | None:
     """Names the arms that are not shown to beat a guess, if there are any."""
     if not (arms := arms_without_signal(results)):
         return None
-    scale = Scale.of(results)
-    guess = "predicting the sources' mean" if "mae_of_mean" in results["scoring"]["metrics"] else "chance"
+    scale, guess = Scale.of(results), scoring_target(results).guess_name
     level = scale.score(results["summary"][arms[0]]["signal"]["reference"])
     who = f"{listed(arms)} {'is' if len(arms) == 1 else 'are'}"
     return f"Found no signal: {who} not shown to beat {guess} ({scale.name} {level})."

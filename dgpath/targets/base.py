@@ -30,6 +30,20 @@ class Target(ABC):
     """Whether training gives each stratum the same weight, whatever its size."""
     why_unscored: ClassVar[str] = ""
     """What a site with no score lacks, as the end of "no score at the site, where ..."."""
+    why_unranked: ClassVar[str] = ""
+    """Why a site is not ``rankable``, as the start of "..., so never the worst site"."""
+    strata_note: ClassVar[str] = ""
+    """What `stratum_names` mean, where they do not say it themselves."""
+    guess_name: ClassVar[str] = "chance"
+    """What `constant_guess` is called, as the end of "not shown to beat ..."."""
+    interval_metrics: ClassVar[tuple[str, ...]] = ()
+    """The metrics whose mean gets an interval even when the verdict is about another."""
+    companion_metrics: ClassVar[tuple[str, ...]] = ()
+    """The metrics without which the verdict's cannot be read."""
+    shown_counts: ClassVar[tuple[str, ...]] = ()
+    """The counts of `describe` that stand beside a site's score."""
+    pooled_is_mean: ClassVar[bool] = False
+    """Whether scoring all rows together can only repeat the mean."""
 
     @classmethod
     @abstractmethod
@@ -148,10 +162,9 @@ class Target(ABC):
     def tallies(self, arrays: Arrays, metric: str) -> Iterator[tuple[Hashable, Tally]]:
         """The `parts` of a metric that a verdict can be about, row by row."""
 
-    @property
-    def interval_metrics(self) -> tuple[str, ...]:
-        """The metrics whose mean gets an interval even when the verdict is about another."""
-        return ()
+    def mean_rule(self, metric: str) -> str:
+        """In words, how `parts` make one score of the sites' scores."""
+        return "every site weighs the same"
 
     def class_tallies(self, arrays: Arrays) -> Iterator[tuple[str, Tally]]:
         """Each class's AUC against the rest."""

@@ -34,6 +34,8 @@ class Classification(Target):
     verdict_metrics = ("balanced_accuracy", "accuracy", "auc")
     balances_strata = True
     why_unscored = "all samples are of one class"
+    why_unranked = "One class only"
+    interval_metrics = ("balanced_accuracy", "auc_ovo")
 
     classes: list[str]
 
@@ -116,7 +118,9 @@ class Classification(Target):
         }
 
     def constant_guess(self, arrays: Arrays) -> Arrays:
-        commonest = np.bincount(arrays["label"]).argmax()
+        """The class that scores best in a mean over sites, which need not be that of the largest site."""
+        site = arrays["site"]
+        commonest = np.bincount(arrays["label"], 1 / np.bincount(site)[site]).argmax()
         return arrays | {
             "predicted": np.broadcast_to(commonest, arrays["label"].shape),
             "probabilities": np.broadcast_to(1 / self.width, arrays["probabilities"].shape),
@@ -160,9 +164,12 @@ class Classification(Target):
             for one, other in combinations(members, 2):
                 yield (one, other), auc_tally(members[one], members[other], scores[:, one], -scores[:, other])
 
-    @property
-    def interval_metrics(self) -> tuple[str, ...]:
-        return ("balanced_accuracy", "auc_ovo")
+    def mean_rule(self, metric: str) -> str:
+        if metric == "balanced_accuracy":
+            return "each class's recall over the sites that have it, then over classes"
+        if metric == "auc_ovo" and self.width > 2:
+            return "each pair of classes over the sites that have both, then over pairs"
+        return super().mean_rule(metric)
 
     def class_tallies(self, arrays: Arrays) -> Iterator[tuple[str, Tally]]:
         for at, name in enumerate(self.classes):

@@ -25,6 +25,8 @@ class Regression(Target):
     task = "regression"
     columns = ("label",)
     verdict_metrics = ("mae",)
+    guess_name = "predicting the sources' mean"
+    companion_metrics = ("mae_of_mean", "correlation")
 
     mean: float
     std: float

@@ -25,6 +25,10 @@ class Survival(Target):
     columns = ("time", "event")
     verdict_metrics = ("concordance",)
     why_unscored = "there are no events, or nobody was followed for longer than the first"
+    why_unranked = "No comparable pair"
+    strata_note = "An early event came no later than the median time to an event."
+    shown_counts = ("events",)
+    pooled_is_mean = True  # Pairs lie within a site.
 
     median_event_time: float
     threshold: float = 0.0
@@ -130,3 +134,6 @@ class Survival(Target):
     def tallies(self, arrays: Arrays, metric: str) -> Iterator[tuple[Hashable, Tally]]:
         if (tally := concordance_tally(**arrays)).weight:
             yield "", tally
+
+    def mean_rule(self, metric: str) -> str:
+        return "each site weighs by its comparable pairs"

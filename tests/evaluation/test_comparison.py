@@ -169,7 +169,7 @@ def test_one_seed_is_provisional_unless_the_models_are_fixed():
         True,
     )
     mixed = compare(one, trained, fixed=(True, False))
-    assert (mixed["provisional"], mixed["paired_runs"], mixed["notes"]) == (False, 12, [])
+    assert (mixed["provisional"], mixed["paired_runs"], len(mixed["notes"])) == (False, 12, 1)
 
 
 def test_a_site_of_one_patient_among_many_leaves_the_interval_for_these_sites():

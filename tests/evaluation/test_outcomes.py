@@ -134,6 +134,14 @@ def test_a_site_without_events_has_no_score_and_is_named():
         "better",
         ["a", "b"],
     )
+    assert found["comparisons"][0]["samples"] == (table["site"] != "c").sum()
+
+
+def test_an_arm_keeps_its_risk_groups_beside_one_that_has_none(tmp_path):
+    table = follow_up(0)
+    score({"erm": table.assign(high_risk=True), "new": table}, tmp_path, report=False, quiet=True)
+    stored = pd.read_csv(tmp_path / "predictions.csv")
+    assert stored.groupby("algo")["high_risk"].count().to_dict() == {"erm": len(table), "new": 0}
 
 
 def test_lower_error_is_better_and_no_signal_is_reported_as_none():

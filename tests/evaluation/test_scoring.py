@@ -137,6 +137,15 @@ def test_a_constant_guess_scores_chance_and_shows_no_signal(guess):
     assert [summary[arm]["signal"]["found"] for arm in ("erm", "masf")] == [True, False]
 
 
+def test_guessing_the_class_of_many_small_sites_is_no_signal_by_accuracy():
+    results, predictions, source = fake_study({}, seeds=1, patients=90, metric="accuracy")
+    is_large = predictions["holdout"] == "north"
+    predictions = predictions.assign(label=np.where(is_large, "clear", "papillary"), predicted="papillary")
+    predictions = predictions[is_large | (predictions.index % 90 < 20)]
+    signal = scored(results, predictions, source[:0])["summary"]["erm"]["signal"]
+    assert (signal["reference"], signal["found"]) == (0.75, False)
+
+
 def test_a_verdict_on_auc_leaves_out_sites_of_one_class():
     results, predictions, source = fake_study({"masf": 1.5}, seeds=1, metric="auc")
     found = scored(results, uneven(predictions), source)
@@ -217,6 +226,14 @@ def test_subgroups_are_scored_on_their_own_rows():
     (difference,) = old["comparisons"]
     assert difference["low"] < difference["delta"] < difference["high"] and "verdict" not in difference
     assert difference["delta"] == pytest.approx(expected["masf"] - expected["erm"])
+
+
+def test_a_subgroups_difference_leaves_out_the_runs_that_one_arm_lacks():
+    failed = [("masf", 0, "a"), ("masf", 1, "b")]
+    results, predictions, source = fake_study(sites=("a", "b"), seeds=2, failed=failed, by=["sex"])
+    found = scored(results, predictions.assign(sex="F"), source[:0])
+    (difference,) = found["subgroups"][0]["groups"][0]["comparisons"]
+    assert difference["delta"] == pytest.approx(found["comparisons"][0]["delta"])
 
 
 def test_a_table_may_hold_a_class_that_the_model_lacks():

@@ -164,6 +164,15 @@ def test_forty_sites_and_long_names_stay_printable():
         assert_printable(next(draw(results, rows)))
 
 
+def test_no_sheet_ends_in_a_heading(study):
+    scores = {arm: {"score": 0.8, "low": 0.7, "high": 0.9} for arm in ("erm", "masf")}
+    groups = [{"name": f"g{at}", "samples": 9, "scores": scores} for at in range(21)]
+    for count in (19, 21):
+        results = study[0] | {"subgroups": [{"column": "stage", "groups": groups[:count]}]}
+        for sheet in forests.subgroup_scores(results):
+            assert {text for text in texts(sheet) if "stage" in text} == set(sheet.numbers["within"])
+
+
 def test_any_name_fits_its_room_and_any_count_its_sheets():
     random = np.random.default_rng(0)
     for _ in range(30):

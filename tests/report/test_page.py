@@ -224,6 +224,7 @@ def test_many_models_bound_the_embedding_figure_and_say_so(folder, monkeypatch):
         ({"gains": {}}, "Only ERM was run"),
         ({"patients": 1}, "the new-site interval gives the verdict"),
         ({"min_class_count": 99}, "No run has predictions to score"),
+        ({"failed": [("masf", 0, "a")]}, "1 run failed (masf)"),
         ({"failed": [("masf", 0, "a"), ("masf", 0, "b")]}, "nothing could be compared"),
     ],
 )

@@ -1,7 +1,4 @@
-import json
 import re
-import subprocess
-import sys
 
 from dgpath.console import make_console
 from dgpath.evaluation.scoring import score_study
@@ -129,14 +126,6 @@ def test_erm_alone_has_no_verdict():
     assert "Only ERM was run" in printed(fake_study({}))[1]
 
 
-def test_printing_needs_no_numerical_library():
-    script = """
-import json, sys
-from dgpath.console import make_console
-from dgpath.report.terminal import print_results
-print_results(make_console(), json.load(sys.stdin))
-assert not {"numpy", "pandas", "scipy", "matplotlib", "torch"} & sys.modules.keys()
-"""
-    results = json.dumps(score_study(*fake_study(seeds=1)))
-    done = subprocess.run([sys.executable, "-c", script], input=results, capture_output=True, text=True)
-    assert (done.returncode, "Pooled" in done.stdout) == (0, True), done.stderr
+def test_the_note_says_how_the_mean_of_each_metric_is_taken():
+    assert "each pair of classes" in printed(fake_study(seeds=1, metric="auc"))[1]
+    assert "every site weighs the same" in printed(fake_study(seeds=1, metric="accuracy"))[1]

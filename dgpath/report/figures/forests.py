@@ -61,7 +61,8 @@ def differences_by_site(results: dict[str, Any]) -> Iterator[Sheet]:
                 samples = comparison["samples"] if kind == "total" else None
                 rows.append(_Row(label, samples, comparison["delta"], *_ends(comparison[key]), kind))
         corrected = f" Intervals of the mean are corrected for {family} comparisons." * (family > 1)
-        note = f"{wording.verdict_sentence(comparison)}{corrected}"
+        lone = " A site of one patient has no interval." * (None in comparison["site_intervals"].values())
+        note = f"{wording.verdict_sentence(comparison)}{corrected}{lone}"
         title = f"{comparison['algo']} vs {comparison['baseline']}"
         yield from _forests(results, title, rows, note, is_difference=True)
 
@@ -116,6 +117,8 @@ def _forests(
     direction = "" if scale.higher_is_better else "; lower is better"
     label = (f"Difference in {scale.difference_name}" if is_difference else scale.title) + direction
     for part in rows_in_parts(rows, [row.label for row in rows], _NAME_ROOM):
+        if part[-1].kind == "heading":
+            part.pop()  # The next sheet repeats it.
         if part[0].within:
             part = [_Row(part[0].within, kind="heading"), *part]
         numbers = pd.DataFrame([vars(row) for row in part if row.kind != "heading"]).drop(columns="kind")
@@ -124,7 +127,9 @@ def _forests(
         if reference is not None:
             panel.axvline(scale.factor * reference, color="#9aa5b1", linewidth=0.7, zorder=0)
         sheet.axis_label(label, 0.12)
-        sheet.note(note)
+        ends = scale.factor * np.array([(row.low, row.high) for row in part], float)
+        is_cut = bool((ends < limits[0]).any() or (ends > limits[1]).any())
+        sheet.note(note + " Arrows: the interval runs past the axis." * is_cut)
         yield sheet
 
 

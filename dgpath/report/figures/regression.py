@@ -19,10 +19,7 @@ _GUESS: dict[str, Any] = {"color": COLOURS[5], "linewidth": 0.9, "linestyle": "-
 
 def predicted_against_true(results: dict[str, Any], rows: pd.DataFrame) -> Iterator[Sheet]:
     """For each arm, a panel for all sites together and one for each site."""
-    scale, columns = (
-        Scale.of(results),
-        [name for name in ("label", "predicted", "source_mean") if name in rows],
-    )
+    scale, columns = Scale.of(results), ["label", "predicted", "source_mean"]
     rows = rows.astype(dict.fromkeys(columns, float))
     low, high = rows[columns].min().min(), rows[columns].max().max()
     pad = 0.04 * (high - low) or 1.0
@@ -38,24 +35,16 @@ def predicted_against_true(results: dict[str, Any], rows: pd.DataFrame) -> Itera
             shown = [own.sample(min(len(own), _MOST_POINTS), random_state=0) for _, own, _ in part]
             numbers = [own.assign(panel=name) for own, (name, _, _) in zip(shown, part, strict=True)]
             sheet = Sheet(pd.concat(numbers), arm)
-            has_guess = "source_mean" in points
-            sheet.legend({"Exact": _EXACT} | ({"The sources' mean": _GUESS} if has_guess else {}))
+            sheet.legend({"Exact": _EXACT, "The sources' mean": _GUESS})
             titles = [(name, _detail(len(own), scores, scale)) for name, own, scores in part]
             for axes, own in zip(
                 sheet.grid(titles, f"True {what}", f"Predicted {what}", left=0.5), shown, strict=True
             ):
                 axes.set(xlim=(low - pad, high + pad), ylim=(low - pad, high + pad))
                 axes.axline((low, low), slope=1, **_EXACT)
-                if has_guess:
-                    axes.axhline(own["source_mean"].mean(), **_GUESS)
-                axes.scatter(
-                    own["label"],
-                    own["predicted"],
-                    6,
-                    COLOURS[0],
-                    alpha=0.6 if len(own) < 300 else 0.3,
-                    linewidths=0,
-                )
+                axes.axhline(own["source_mean"].mean(), **_GUESS)
+                alpha = 0.6 if len(own) < 300 else 0.3
+                axes.scatter(own["label"], own["predicted"], 6, COLOURS[0], alpha=alpha, linewidths=0)
                 for axis in (axes.xaxis, axes.yaxis):
                     axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
             sheet.note(_note(results, arm, any(len(own) > _MOST_POINTS for _, own, _ in part)))
@@ -73,8 +62,7 @@ def _detail(samples: int, scores: dict[str, Any], scale: Scale) -> str:
 
 
 def _note(results: dict[str, Any], arm: str, is_sample: bool) -> str:
-    has_guess = results["summary"][arm]["mean"]["mae_of_mean"] is not None
-    guess = " (in brackets, that of the sources' mean)" * has_guess
+    guess = " (in brackets, that of the sources' mean)"
     sample = f" At most {_MOST_POINTS:,} points a panel, drawn at random." * is_sample
     signal = " Found no signal." * (arm in wording.arms_without_signal(results))
     return f"MAE: mean absolute error{guess}; {wording.over_seeds(results)}.{sample}{signal}"

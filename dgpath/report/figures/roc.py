@@ -9,14 +9,16 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike
+from sklearn.metrics import roc_curve
 
-from dgpath.evaluation.metrics import roc_points
+from dgpath.data.wording import counted
 from dgpath.evaluation.tables import score_table
 from dgpath.report import wording
 from dgpath.report.drawing import FAINT
 from dgpath.report.figures.arms import featured_arms, left_out_note, without_markers
 from dgpath.report.sheet import SMALL, Sheet, in_parts
-from dgpath.report.units import counted, whole
+from dgpath.report.units import whole
 from dgpath.targets import Classification
 
 _MOST_CORNERS = 500
@@ -59,15 +61,20 @@ def roc_by_class(results: dict[str, Any], rows: pd.DataFrame) -> Iterator[Sheet]
     for name in classes:
         curves = {}
         for arm in arms:
-            facts = results["summary"][arm]["per_class"].get(name, {})
+            facts = results["summary"][arm].get("per_class", {}).get(name, {})  # None if it lacks a site.
             if facts.get("auc") is not None:
                 own = rows.loc[rows["algo"] == arm, ["seed", "label", f"p_{name}"]]
                 lines = [
-                    roc_points(seed["label"] == name, seed[f"p_{name}"]) for seed in _with_rivals(own, name)
+                    _points(seed["label"] == name, seed[f"p_{name}"]) for seed in _with_rivals(own, name)
                 ]
                 curves[arm] = _Curve(*_mean_curve(lines), facts["auc"], facts["auc_low"], facts["auc_high"])
         panels.append(_Panel(*class_title(name, classes, rows), curves))
     yield from _sheets(results, panels, f"AUC (95% CI) of {wording.sample_size(results)}, pooled")
+
+
+def _points(is_positive: ArrayLike, scores: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """False and true positive rates at each distinct score, from (0, 0) to (1, 1)."""
+    return roc_curve(is_positive, scores, drop_intermediate=False)[:2]
 
 
 def _with_rivals(rows: pd.DataFrame, name: str) -> list[pd.DataFrame]:
@@ -89,8 +96,9 @@ def roc_by_site(results: dict[str, Any], rows: pd.DataFrame) -> Iterator[Sheet]:
         scores = score_table(own, Classification(classes), "auc").by_site
         for site, at_site in own[own["holdout"].isin(ranked)].groupby("holdout"):
             lines = [line for _, seed in at_site.groupby("seed") for line in _pairwise_curves(seed)]
-            area = (scores[site][key] for key in ("auc_ovo", "low", "high"))
-            curves[site][arm] = _Curve(*_mean_curve(lines), *area)
+            if lines:  # Seeds that score different rows may each have one class here.
+                area = (scores[site][key] for key in ("auc_ovo", "low", "high"))
+                curves[site][arm] = _Curve(*_mean_curve(lines), *area)
     panels = [
         _Panel(site, f"n = {whole(sites[site]['samples'])}", sites[site]["samples"], curves[site])
         for site in ranked
@@ -113,7 +121,7 @@ def _pairwise_curves(rows: pd.DataFrame) -> Iterator[tuple[np.ndarray, np.ndarra
         )
     for positive, negative in pairs:
         either = (codes == positive) | (codes == negative)
-        yield roc_points(codes[either] == positive, rows[f"p_{names[positive]}"].to_numpy()[either])
+        yield _points(codes[either] == positive, rows[f"p_{names[positive]}"].to_numpy()[either])
 
 
 def _mean_curve(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:

@@ -11,11 +11,12 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import ScaledTranslation
 from scipy.stats import CensoredData, ecdf
 
+from dgpath.data.wording import counted
 from dgpath.report import wording
 from dgpath.report.drawing import COLOURS
 from dgpath.report.figures.arms import featured_arms
 from dgpath.report.sheet import LINE, SMALL, Sheet, in_parts
-from dgpath.report.units import Scale, counted, whole
+from dgpath.report.units import Scale, whole
 
 _GROUPS: dict[str, dict[str, Any]] = {
     "Low risk": {"color": COLOURS[0], "linestyle": "-"},

@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
+from dgpath.data.wording import counted
 from dgpath.report.figures.arms import featured_arms, left_out_note, without_markers
 from dgpath.report.sheet import Sheet
-from dgpath.report.units import counted
 
 
 def training_curves(results: dict[str, Any], quantity: str, label: str) -> Iterator[Sheet]:
