@@ -12,7 +12,7 @@ from dgpath.errors import InputError
 from dgpath.evaluation.scoring import scoring_target
 from dgpath.evaluation.studies import PREDICTIONS_FILE, RESULTS_FILE, Study, read_study
 from dgpath.scoring.layouts import HEADER_WORDS, find_layout, may_hold_scores
-from dgpath.scoring.rows import checked_rows
+from dgpath.scoring.rows import check_task, checked_rows
 
 # What CLAM's eval.py and STAMP's cross-validation leave in their folders.
 _FOLD_TABLES = ("fold_*.csv", "split-*/patient-preds.csv")
@@ -50,7 +50,9 @@ def read_input(given: Any, name: str | None, reading: Reading) -> Input:
         )
     path = Path(given).expanduser()
     if folder := study_folder(path):
-        return _from_study(read_study(folder), name or folder.resolve().name, str(folder))
+        study = _from_study(read_study(folder), name or folder.resolve().name, str(folder))
+        check_task(reading.task, study.task, study.source)
+        return study
     if path.is_dir():
         return _from_folds(path, name or path.resolve().name, reading)
     stem = path.name.removesuffix(".gzip").removesuffix(".gz").rpartition(".")[0] or path.name

@@ -38,13 +38,15 @@ def find_layout(titles: Sequence[str], named: Mapping[str, str], source: str) ->
     """``named`` are the columns that the user chose, by role. ``source`` names the table in messages."""
     by_key = {column_key(title): title for title in reversed(titles)}
     outcome = named.get("label")
-    layout = _clam(titles) or _slideflow(titles, outcome, source) or _stamp(titles, outcome, source)
+    layout = _clam(titles)
+    if not layout and not _is_own(titles, outcome):
+        layout = _slideflow(titles, outcome, source) or _stamp(titles, outcome, source)
     layout = layout or _own(titles, by_key, outcome, source)
     columns: dict[str, str] = {
         role: by_key[role] for role in ("id", "algo", "seed", "fold") if role in by_key
     }
     for role in ("site", "patient", "slide"):
-        title = by_key.get(column_key(named[role])) if role in named else usual_title(role, titles)
+        title = by_key.get(column_key(named[role])) if role in named else _usual(role, titles, source)
         if title and title not in layout.probabilities.values() and title != layout.columns.get("label"):
             columns[role] = title
     if "holdout" in by_key and "site" not in named:
@@ -57,25 +59,46 @@ def find_layout(titles: Sequence[str], named: Mapping[str, str], source: str) ->
     return replace(layout, columns=columns)
 
 
+def _usual(role: str, titles: Sequence[str], source: str) -> str | None:
+    """Of `class` and `target`, one may well be the prediction, so neither is taken for the truth."""
+    title = usual_title(role, titles)
+    other = usual_title(role, [each for each in titles if each != title])
+    if title and other and role in ("label", "site") and column_key(title) != role:
+        raise InputError(
+            f"The {role} in {source} could be '{title}' or '{other}'. Choose with --{role}-column."
+        )
+    return title
+
+
+def _probabilities(titles: Sequence[str]) -> dict[str, str]:
+    return {title[2:]: title for title in titles if title[:2].lower() == "p_" and title[2:]}
+
+
+def _is_own(titles: Sequence[str], label: str | None) -> bool:
+    """A truth and p_<class> decide it: people's own tables have a `y_pred`, a `pred` or a `loss` too."""
+    scores = _probabilities(titles).values()
+    truth = label or usual_title("label", titles) or "y_true"
+    return len(scores) > 1 and truth in titles and truth not in scores
+
+
 def _own(titles: Sequence[str], by_key: Mapping[str, str], label: str | None, source: str) -> Layout:
-    probabilities = {title[2:]: title for title in titles if title[:2].lower() == "p_" and title[2:]}
+    probabilities = _probabilities(titles)
     if not probabilities and "risk" in by_key:
         columns = {role: usual_title(role, titles) for role in ("time", "event")}
         task, optional = "survival", ("risk", "high_risk")
     elif probabilities or "predicted" in by_key:
         if label and column_key(label) not in by_key:
             raise no_column(label, titles, f"--label-column, in {source}: ")
-        columns = {"label": by_key[column_key(label)] if label else usual_title("label", titles)}
+        columns = {"label": by_key[column_key(label)] if label else _usual("label", titles, source)}
         task, optional = "classification" if probabilities else "regression", ("predicted", "source_mean")
     else:
         raise InputError(
             f"{source} has no predictions. Its columns: {some(titles, 30)}. It needs a column p_<class> for "
             "each class, or 'predicted' for a number, or 'risk' for survival."
         )
-    for role in (role for role, title in columns.items() if not title):
-        raise InputError(
-            f"{source} has no {role} column. Its columns: {some(titles, 30)}. Call one '{role}'."
-        )
+    if role := next((role for role, title in columns.items() if not title), None):
+        fix = f"Call one '{role}'" + ", or name it with --label-column" * (role == "label")
+        raise InputError(f"{source} has no {role} column. Its columns: {some(titles, 30)}. {fix}.")
     found = columns | {role: by_key.get(column_key(role)) for role in optional}
     return Layout(task, {role: title for role, title in found.items() if title}, probabilities)
 

@@ -30,7 +30,7 @@ class Lookup:
 
 def read_lookup(path: Path, named: Mapping[str, str]) -> Lookup:
     wanted = [*(name for role in _ROLES for name in USUAL_NAMES[role].split()), *named.values()]
-    table = read_table(path.expanduser(), wanted, others=True)
+    table = read_table(path, wanted, others=True)
     by_key = {column_key(title): title for title in reversed(table.columns)}
     titles = {"id": by_key.get("id")} | {role: usual_title(role, table.columns) for role in _ROLES}
     for role, name in named.items():

@@ -68,14 +68,14 @@ def joined_rows(inputs: Sequence[Input], covariates: Sequence[str], warnings: li
 def match_arms(
     table: pd.DataFrame, task: str, fixed: Mapping[str, bool], covariates: Sequence[str], warnings: list[str]
 ) -> pd.DataFrame:
-    """The rows that every arm has, with one truth and one patient for each id."""
+    """The rows that every arm has, with one truth, one patient and one subgroup for each id."""
     table = _align_seeds(table, fixed, warnings)
     sample = table.groupby(_SAMPLE, sort=False).ngroup().to_numpy()
     for name in ("patient", *covariates):
         if table[name].dtype.kind == "O" and (table[name] == "").any():
             table[name] = table[name].mask(table[name] == "", _stated(table, name))
     first = np.unique(sample, return_index=True)[1][sample]
-    for name in (*TARGETS[task].columns, "patient"):
+    for name in (*TARGETS[task].columns, "patient", *covariates):
         _refuse_differences(table, name, first)
     # A whole run that is missing has failed, which the verdict notes. A fixed model meets every seed.
     scope = ["holdout"] if any(fixed.values()) else ["holdout", "seed"]
@@ -145,6 +145,8 @@ def _refuse_differences(table: pd.DataFrame, name: str, first: np.ndarray) -> No
     values = table[name].to_numpy()
     if values.dtype.kind == "O":
         differs = values != values[first]
+        pairs = zip(values[differs], values[first[differs]], strict=True)
+        differs[differs] = [spelling_key(str(one)) != spelling_key(str(other)) for one, other in pairs]
     else:  # One tool saves a number with fewer digits than another.
         differs = ~np.isclose(values, values[first], rtol=1e-5, atol=0)
         table[name] = values[first]
@@ -153,7 +155,7 @@ def _refuse_differences(table: pd.DataFrame, name: str, first: np.ndarray) -> No
         one, other = (f"'{values[row]}' in {table['algo'].iloc[row]}" for row in (first[at], at))
         ids = table["id"][differs].unique()
         raise InputError(
-            f"The {name}s differ for {counted(len(ids), 'id')} ({some(ids)}): {one}, but {other}. "
+            f"The {name} differs for {counted(len(ids), 'id')} ({some(ids)}): {one}, but {other}. "
             f"Give each id the same {name} in every arm and seed."
         )
 

@@ -12,7 +12,7 @@ from dgpath.data.wording import counted, some
 from dgpath.errors import InputError
 from dgpath.evaluation.scoring import score_study
 from dgpath.evaluation.studies import RESULTS_FORMAT
-from dgpath.evaluation.subgroups import parse_by, split_groups
+from dgpath.evaluation.subgroups import parse_by
 from dgpath.scoring.arms import Arms, find_arms
 from dgpath.scoring.inputs import Input
 from dgpath.scoring.matching import common_classes, joined_rows, match_arms, with_source_mean
@@ -37,21 +37,19 @@ def score_inputs(
     config = {key: given.get(key) or stored.get(key, default) for key, default in _STUDY_SETTINGS.items()}
     config["metric"] = TARGETS[task].metric_key(config["metric"])
     known = dict.fromkeys(name for each in inputs for name in (*each.covariates, *each.rows, "site"))
-    by = {text: parse_by(text, known) for text in config["by"]}
-    covariates = list(dict.fromkeys(column for column, _ in by.values() if column != "site"))
+    by_columns = dict.fromkeys(parse_by(text, known)[0] for text in config["by"])
+    covariates = [column for column in by_columns if column != "site"]
 
     inputs, classes = common_classes(inputs)
     arms = find_arms(inputs, given.get("baseline"))
     table = joined_rows(arms.inputs, covariates, warnings)
     table = match_arms(table, task, {arm["name"]: arm["fixed"] for arm in arms.records}, covariates, warnings)
-    for text, (column, cuts) in by.items():
-        split_groups(table.get(column, table["holdout"]), cuts, text)
     samples = table[~table.duplicated(["holdout", "id"])]
     target = TARGETS[task].for_scoring(classes) if classes else TARGETS[task].of(samples)
     if "source_mean" in target.number_columns:
         table = with_source_mean(table, warnings)
     columns = dict.fromkeys([*_KEYS, *target.columns, "predicted", *target.number_columns, *covariates])
-    table = table[[name for name in columns if name in table and table[name].notna().all()]]
+    table = table[[name for name in columns if name in table]]
     if not all(each.study for each in inputs):
         warnings += _patient_warnings(samples)
 
@@ -60,13 +58,14 @@ def score_inputs(
     results = {
         "format": RESULTS_FORMAT,
         "command": command,
-        "config": config
-        | {
+        "config": {
+            **config,
             "task": task,
             "labels": cohort["labels"],
             "seeds": int(runs.groupby("algo")["seed"].nunique().max()),
-        }
-        | {"baseline": arms.baseline, "inputs": [each.source for each in inputs]},
+            "baseline": arms.baseline,
+            "inputs": [each.source for each in inputs],
+        },
         "versions": {"dgpath": dgpath.__version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in ("numpy", "scipy")},
         "cohort": cohort,

@@ -23,10 +23,7 @@ def checked_rows(
     table: pd.DataFrame, layout: Layout, source: str, task: str | None, warnings: list[str]
 ) -> pd.DataFrame:
     """The columns of predictions.csv that ``table`` has."""
-    if task and task != layout.task:
-        raise InputError(
-            f"{source} has the columns of {layout.task}, not of {task}. Check it, or drop --task."
-        )
+    check_task(task, layout.task, source)
     cells = _Cells(table, layout, source)
     if layout.keeps_unlabelled:
         cells.leave_out_unlabelled(warnings)
@@ -47,6 +44,11 @@ def checked_rows(
     if layout.task == "survival":
         return rows.assign(**cells.survival())
     return rows.assign(**cells.regression(is_stated=task is not None))
+
+
+def check_task(stated: str | None, found: str, source: str) -> None:
+    if stated and stated != found:
+        raise InputError(f"{source} has the columns of {found}, not of {stated}. Check it, or drop --task.")
 
 
 def _refuse_repeats(rows: pd.DataFrame, source: str) -> None:
@@ -110,9 +112,12 @@ class _Cells:
         names, titles = list(self.layout.probabilities), list(self.layout.probabilities.values())
         if len(names) > _MAX_CLASSES:
             raise InputError(f"{self.source} has {len(names):,} classes; the limit is {_MAX_CLASSES:,}.")
-        columns = {"label": self._class_names("label", names)}
         if len(names) < 2:
-            raise InputError(f"{self.source} has only {titles[0]}. It needs a probability for each class.")
+            raise InputError(
+                f"{self.source} has only {titles[0]}. Add a column p_<class> for each other class: with two "
+                f"classes, 1 minus {titles[0]}."
+            )
+        columns = {"label": self._class_names("label", names)}
         for name, title in self.layout.probabilities.items():
             values = columns[f"p_{name}"] = self.numbers(title)
             self._refuse(
@@ -135,25 +140,29 @@ class _Cells:
 
     def regression(self, is_stated: bool) -> dict[str, pd.Series]:
         label, predicted = (set(self.text(role).unique()) for role in ("label", "predicted"))
-        if len(label) <= _FEW_VALUES and predicted <= label and not is_stated:
+        are_classes = len(label) <= 2 or (len(label) <= _FEW_VALUES and predicted <= label)
+        if are_classes and not is_stated:
             raise InputError(
-                f"{self.source} has predicted classes, but no probabilities. Add a column p_<class> for each "
-                "class, or use --task regression if the labels are measurements."
+                f"{self.source} has classes for labels, but no probabilities under their names. Add a column "
+                "p_<class> for each class, or use --task regression if the labels are measurements."
             )
         roles = [role for role in ("label", "predicted", "source_mean") if role in self.layout.columns]
         return {role: self.numbers(self.layout.columns[role]) for role in roles}
 
     def survival(self) -> dict[str, pd.Series]:
         titles = self.layout.columns
-        columns = {
-            role: self.numbers(titles[role]) for role in ("time", "risk", "high_risk") if role in titles
-        }
-        self._refuse(columns["time"] < 0, titles["time"], "which is negative. Correct it, or delete the row.")
-        event = map_distinct(self.text("event"), read_event)
-        self._refuse(
-            event.isna(), titles["event"], "which is not known. Write 1 for an event and 0 for none."
-        )
-        return columns | {"event": event.astype(int), "risk": columns["risk"] * self.layout.risk_sign}
+        time, risk = self.numbers(titles["time"]), self.numbers(titles["risk"])
+        self._refuse(time < 0, titles["time"], "which is negative. Correct it, or delete the row.")
+        columns = {"time": time, "risk": risk * self.layout.risk_sign}
+        columns["event"] = self._yes_or_no("event", "1 for an event and 0 for none")
+        if "high_risk" in titles:
+            columns["high_risk"] = self._yes_or_no("high_risk", "1 for high risk and 0 for low")
+        return columns
+
+    def _yes_or_no(self, role: str, meaning: str) -> pd.Series:
+        values = map_distinct(self.text(role), read_event)
+        self._refuse(values.isna(), self.layout.columns[role], f"which is not known. Write {meaning}.")
+        return values.astype(int)
 
     def _texts(self, title: str) -> pd.Series:
         cells = self.table[title][self.kept]

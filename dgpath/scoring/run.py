@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from dgpath.console import make_console, warn
+from dgpath.data.wording import no_column
 from dgpath.errors import InputError, unknown_name
 from dgpath.report.terminal import print_results
 from dgpath.scoring.folder import check_folder, write_folder
@@ -86,6 +87,7 @@ def score(
     Wrong input raises `InputError`.
     """
     by = [by] if isinstance(by, str) else list(by)
+    named = {"site": site_column, "patient": patient_column, "label": label_column}
     flags: dict[str, Any] = {
         "out": out,
         "baseline": baseline,
@@ -93,9 +95,7 @@ def score(
         "by": by,
         "manifest": manifest,
         "clinical": clinical,
-    }
-    named = {"site": site_column, "patient": patient_column, "label": label_column}
-    flags |= {f"{role}_column": name for role, name in named.items()} | {
+        **{f"{role}_column": name for role, name in named.items()},
         "task": task,
         "min_class_count": min_class_count,
     }
@@ -106,10 +106,11 @@ def score(
     given = list(_named(tables))
     if not given:
         raise InputError("Name a table of predictions, or a study's folder.")
-    lookups = [Path(path) for path in (manifest, clinical) if path]
+    lookups = [Path(path).expanduser() for path in (manifest, clinical) if path]
     folder = None if out is None else Path(out).expanduser()
     if folder:
-        check_folder(folder, [*lookups, *(Path(each) for _, each in given if isinstance(each, str | Path))])
+        paths = [Path(each).expanduser() for _, each in given if isinstance(each, str | Path)]
+        check_folder(folder, [*lookups, *paths])
 
     reading = Reading({role: name for role, name in named.items() if name}, task, [])
     results, predictions = score_inputs(
@@ -140,7 +141,7 @@ def _named(tables: Table | Sequence[Table] | Mapping[str, Table]) -> Iterator[tu
     if isinstance(tables, str | Path | pd.DataFrame):
         yield None, tables
     elif isinstance(tables, Mapping):
-        yield from tables.items()
+        yield from ((str(name), table) for name, table in tables.items())
     else:
         for number, each in enumerate(tables, 1):
             yield f"model{number}" if isinstance(each, pd.DataFrame) else None, each
@@ -159,6 +160,9 @@ def _completed(
                 inputs[at] = each = complete(each, lookup_of(other), (), must_match=False)
     for each in inputs:
         require_sites(each, lookups)
+    if "patient" in reading.named and not any("patient" in each.rows for each in inputs):
+        titles = dict.fromkeys(title for each in (*inputs, *lookups) for title in each.covariates)
+        raise no_column(reading.named["patient"], titles, "--patient-column: ")
     return inputs
 
 

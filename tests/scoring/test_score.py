@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 from dgpath import InputError
+from dgpath.report import wording
 from dgpath.scoring.run import score as run_score
 from study_files import CLASSES, fake_study, write_study
 
@@ -92,19 +93,8 @@ def test_a_table_that_differs_from_its_checksum_is_never_scored(arms, tmp_path):
 
 def test_the_command_names_arms_by_their_files_and_imports_nothing_heavy(arms, expected, tmp_path):
     paths = [saved(arms["new"][::-1], tmp_path / "new.csv"), saved(arms["erm"], tmp_path / "old.csv")]
-    command = [
-        "-X",
-        "importtime",
-        "-m",
-        "dgpath",
-        "score",
-        *paths,
-        "--baseline",
-        "old",
-        "--out",
-        tmp_path,
-        "--no-report",
-    ]
+    flags = ["--baseline", "old", "--out", tmp_path, "--no-report"]
+    command = ["-X", "importtime", "-m", "dgpath", "score", *paths, *flags]
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "pandas" in imported and not imported & {"torch", "sklearn", "matplotlib", "scipy.stats"}
@@ -148,9 +138,13 @@ def changed(table, column, value):
             lambda table: changed(table, "id", "north-0"),
             r"duplicate ids: 'north-0' \(the first in rows 2, 5\)",
         ),
-        (lambda table: changed(table, "label", "papillary"), r"labels differ for 1 id \(north-3\)"),
+        (lambda table: changed(table, "label", "papillary"), r"label differs for 1 id \(north-3\)"),
         (lambda table: changed(table, "label", "sarcoma"), "Row 5 .* 'sarcoma', a class that has no column"),
-        (lambda table: changed(table, "patient", "someone"), "patients differ"),
+        (lambda table: changed(table, "patient", "someone"), "patient differs"),
+        (
+            lambda table: table.rename(columns={"label": "target"}).assign(**{"class": "clear"}),
+            "could be 'class' or 'target'",
+        ),
         (lambda table: changed(table, "p_clear", -2.3), "Row 5 .* not a probability"),
         (lambda table: changed(table, "p_clear", "high"), "Row 5 has p_clear 'high', which is not a number"),
         (lambda table: changed(table, "p_clear", "inf"), "not a number"),
@@ -164,6 +158,11 @@ def changed(table, column, value):
         (lambda table: table.assign(id=table["id"] + "x"), "no id in common"),
         (lambda table: table.drop(columns=SCORES), "has no predictions"),
         (lambda table: table.drop(columns=SCORES).assign(predicted="clear"), "no probabilities"),
+        (
+            lambda table: table.drop(columns=SCORES).assign(label=table.index % 2, predicted=0.3),
+            "no probabilities",
+        ),
+        (lambda table: table.drop(columns=SCORES[1:]), "1 minus p_clear"),
         (lambda table: table.drop(columns="label"), "no label column"),
         (lambda table: table[:0], "no rows"),
     ],
@@ -184,11 +183,29 @@ def test_a_fault_is_named_and_nothing_is_written(change, message, arms, tmp_path
         ({"by": "patient:old"}, "must be a number"),
         ({"by": "patient:3"}, "needs numbers"),
         ({"site_column": "lab"}, "no site column"),
+        ({"patient_column": "person"}, "--patient-column: Unknown column 'person'"),
     ],
 )
 def test_a_wrong_flag_is_named(options, message, arms):
     with pytest.raises(InputError, match=message):
         score(arms, **options)
+
+
+def test_an_id_is_in_one_subgroup_in_every_arm(arms):
+    erm, new = arms["erm"].assign(sex="F"), arms["new"].assign(sex="f")
+    assert score({"erm": erm, "new": new}, by="sex").results["subgroups"][0]["groups"][0]["samples"] == 24
+    with pytest.raises(InputError, match=r"The sex differs for 1 id \(north-3\)"):
+        score({"erm": erm, "new": changed(new, "sex", "M")}, by="sex")
+
+
+@pytest.mark.parametrize("others", [{"pred": 0, "loss": 0.5}, {"y_pred": 0}, {"y_true": 0, "y_pred": 0}])
+def test_a_table_with_probabilities_is_not_taken_for_another_tools(others, arms, expected):
+    assert score(arms["erm"].assign(**others)).summary["model"] == expected["summary"]["erm"]
+
+
+def test_a_study_of_another_task_is_refused():
+    with pytest.raises(InputError, match="not of survival"):
+        score(V1, task="survival")
 
 
 def test_no_input_or_earlier_result_is_overwritten(arms, tmp_path):
@@ -218,6 +235,15 @@ def test_seeds_with_other_numbers_are_paired_in_order():
     _, predictions, _ = fake_study(seeds=2, patients=9)
     moved = score(predictions.assign(seed=predictions["seed"] + 42 * (predictions["algo"] == "masf")))
     assert moved.comparisons == score(predictions).comparisons and "paired in order" in moved.warnings[0]
+
+
+def test_a_fixed_model_adds_no_seed_and_is_named_as_fixed():
+    _, predictions, _ = fake_study(seeds=2, patients=12)
+    trained = predictions[predictions["algo"] == "erm"].assign(seed=lambda rows: rows["seed"] + 1)
+    fixed = predictions.query("algo == 'masf' and seed == 0").drop(columns="seed")
+    found = score([trained, fixed])
+    assert wording.over_seeds(found.results) == "mean of 2 seeds"
+    assert "fixed model" in found.comparisons[0]["notes"][-1]
 
 
 def as_clam(table):
@@ -316,6 +342,19 @@ def test_a_folder_of_folds_is_one_arm(arms, expected, manifest, tmp_path):
     assert found.summary["stamp"]["mean"] == pytest.approx(expected["summary"]["erm"]["mean"])
     found = score(tmp_path / "clam", manifest=manifest)
     assert found.results["config"]["seeds"] == 2 and "share test rows" in found.warnings[0]
+
+
+def test_folds_that_each_lack_a_site_are_still_pooled(arms, manifest, tmp_path):
+    folds = [slice(0, 12), slice(0, 9), slice(12, 24)]
+    for arm, table in arms.items():
+        for fold, rows in enumerate(folds):
+            saved(as_clam(table)[rows], tmp_path / arm / f"fold_{fold}.csv")
+    found = score([tmp_path / "erm", tmp_path / "new"], manifest=manifest, by="age:55")
+    right = arms["erm"]["label"] == arms["erm"][SCORES].idxmax(axis=1).str[2:]
+    assert found.summary["erm"]["pooled"]["accuracy"] == pytest.approx(
+        np.mean([right[rows].mean() for rows in folds])
+    )
+    assert all(group["comparisons"][0]["low"] < 0 for group in found.results["subgroups"][0]["groups"])
 
 
 def test_stamps_patients_without_a_label_are_counted(arms, manifest):
