@@ -161,7 +161,8 @@ def _completed(
     for each in inputs:
         require_sites(each, lookups)
     if "patient" in reading.named and not any("patient" in each.rows for each in inputs):
-        titles = dict.fromkeys(title for each in (*inputs, *lookups) for title in each.covariates)
+        tables = [each.covariates for each in inputs] + [each.covariates for each in lookups]
+        titles = dict.fromkeys(title for table in tables for title in table)
         raise no_column(reading.named["patient"], titles, "--patient-column: ")
     return inputs
 
