@@ -97,7 +97,7 @@ def test_irm_estimates_the_squared_slope_without_bias():
 
 
 def test_domainbeds_fishr_equals_per_sample_autograd_with_its_moving_average():
-    algorithm, average = attached("fishr", weight=7, ema=0.8, scale_free=False), 0
+    algorithm, average = attached("fishr", weight=7, ema=0.8), 0
     classifier = algorithm.network.classifier
     for batch in map(make_batch, range(3)):
         losses = F.cross_entropy(algorithm.network(batch.inputs).logits, batch.labels, reduction="none")
@@ -113,9 +113,9 @@ def test_fishr_pulls_alike_whatever_the_size_of_the_features_and_its_decay(size,
     batch = make_batch()
     features, logits = attached("fishr").network(batch.inputs)
     unit = features / features.square().mean().sqrt()
-    plain = attached("fishr", ema=0, scale_free=False)
+    plain = attached("fishr", ema=0)
     (expected,) = torch.autograd.grad(plain.penalty(batch, Output(unit, logits)), logits)
-    algorithm = attached("fishr", ema=ema)
+    algorithm = attached("fishr", ema=ema, scale_free=True)
     algorithm.variances.copy_(plain.variances)  # As if the average had settled.
     (found,) = torch.autograd.grad(algorithm.penalty(batch, Output(size * features, logits)), logits)
     assert expected.any()

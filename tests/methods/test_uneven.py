@@ -83,7 +83,7 @@ def test_groupdro_leaves_an_absent_sites_weight_between_the_others():
 
 
 def test_fishr_keeps_the_average_of_a_site_with_no_variance_to_give():
-    algorithm = attached("fishr", ema=0.8, scale_free=False)
+    algorithm = attached("fishr", ema=0.8)
     algorithm.variances.fill_(1)
     batch = uneven_batch({1: [0], 2: [0, 1, 2]})
     losses = F.cross_entropy(algorithm.network(batch.inputs).logits, batch.labels, reduction="none")

@@ -22,8 +22,8 @@ class Fishr(LatePenalty):
     ema: float = option(
         0.95, "Decay γ of the variances' moving average", search=Uniform(0.9, 0.99), ge=0, lt=1
     )
-    scale_free: bool = option(
-        True, "Make the penalty's strength independent of the features' size and of γ. Off: DomainBed's"
+    scale_free: bool | None = option(
+        None, "Make the penalty independent of the features' size and of γ. Default: only for a linear head"
     )
 
     variances: Tensor
@@ -37,7 +37,8 @@ class Fishr(LatePenalty):
         classes = torch.arange(self.task.num_classes, device=batch.labels.device)
         errors = output.logits.softmax(1) - (batch.labels[:, None] == classes).to(output.logits.dtype)
         # The penalty grows with the fourth power of the features, and would soon drown the loss.
-        features = F.rms_norm(output.features, output.features.shape) if self.scale_free else output.features
+        is_free = self.task.penalty is not None if self.scale_free is None else self.scale_free
+        features = F.rms_norm(output.features, output.features.shape) if is_free else output.features
         features = F.pad(features, (0, 1), value=1.0)
         present, shares = site_indices(batch), site_shares(batch, errors)
         members = (present[:, None, None] == batch.sites) / (len(batch) * shares[:, None, None])
@@ -51,4 +52,4 @@ class Fishr(LatePenalty):
         weights = F.normalize(shares * takes_part, p=1, dim=0)
         gaps = variances - torch.tensordot(weights, variances, dims=1)
         # Only 1 − γ of an average has a gradient. DomainBed makes up for that before squaring, so twice.
-        return weights @ gaps.square().mean((1, 2)) / (1 - self.ema) ** (1 if self.scale_free else 2)
+        return weights @ gaps.square().mean((1, 2)) / (1 - self.ema) ** (1 if is_free else 2)
