@@ -73,7 +73,7 @@ def check_indexed(study: Study, indexed: Cohort) -> list[str]:
 
 def check_folds(study: Study, folds: list[Fold]) -> list[str]:
     """Refuse folds that cannot be trained or scored, and return warnings."""
-    items, options, unvalidated = study.cohort.items, study.options, []
+    items, options, unvalidated, seen = study.cohort.items, study.options, [], set()
     target = TARGETS[study.cohort.task].of(items)
     rules = {arm.recipe.select for arm in study.arms}
     slides, finer = items["slide"].factorize()[0], "slide" if study.labels == "patient" else "patch"
@@ -93,6 +93,7 @@ def check_folds(study: Study, folds: list[Fold]) -> list[str]:
         for arm in study.arms:
             domains = set(fold.domains[fold.sides == TRAIN])
             _check_sites(arm, len(domains), title, is_pooled=SMALL_SITES in domains)
+        seen |= set(items["site"][fold.is_held_out].unique()) & set(items["site"][fold.is_source].unique())
         if not (fold.sides == VALIDATION).any():
             if options.search > 1 and rules & {"source-validation", "last-step"}:
                 raise InputError(
@@ -101,11 +102,18 @@ def check_folds(study: Study, folds: list[Fold]) -> list[str]:
                 )
             if "source-validation" in rules:
                 unvalidated.append(fold.name or "no site")
-    held_out = some(list(dict.fromkeys(unvalidated)))
-    warning = (
-        f"With {held_out} held out, there are too few patients to validate on, so runs keep their last step."
-    )
-    return [warning] if unvalidated else []
+    warnings = []
+    if unvalidated:
+        warnings.append(
+            f"With {some(list(dict.fromkeys(unvalidated)))} held out, there are too few patients to validate "
+            "on, so runs keep their last step."
+        )
+    if seen:
+        warnings.append(
+            f"Other rows of {some(sorted(seen))} train the models that are scored there. Those scores are "
+            "for new patients at a known site, and say nothing of an unseen hospital."
+        )
+    return warnings
 
 
 def _check_labels(cohort: Cohort, labels: str) -> None:

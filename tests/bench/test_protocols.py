@@ -92,6 +92,7 @@ def test_held_out_labels_change_no_prediction(flags, models, scored, manifest, t
     assert (predictions["holdout"] == predictions["patient"].map(table.set_index("patient")["site"])).all()
     warned = any("--split-column Set" in warning for warning in first.results["cohort"]["warnings"])
     assert warned == ("split_column" not in flags)
+    assert ("at a known site" in str(first.results["cohort"]["warnings"])) == ("split_column" in flags)
 
     fold = predictions[predictions["fold"] == predictions["fold"][0]]
     is_scored = table["patient"].isin(fold["patient"])
