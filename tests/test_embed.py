@@ -163,8 +163,9 @@ def test_features_beside_their_slides_resume(slides, embedded):
 def test_it_goes_on_past_bad_slides(cli, slides, tmp_path):
     (slides / "0.svs").write_text("not a slide")
     write_slide(slides / "1.svs", glass(512, 512))
-    done = cli("embed", slides, "--out", tmp_path / "out", *FLAGS)
+    done = cli("embed", slides, "--out", tmp_path / "out", "--clinical", "patients.csv", *FLAGS)
     assert done.returncode == 0
+    assert "clinical has no effect" in done.stdout
     assert "2 ok, 1 empty, 1 failed" in done.stdout
     assert list(pd.read_csv(tmp_path / "out/slides.csv")["status"]) == ["failed", "empty", "ok", "ok"]
     assert list(pd.read_csv(tmp_path / "out/manifest.csv")["path"]) == ["a.h5", "b.h5"]

@@ -38,7 +38,11 @@ def find_inputs(data: Any, settings: Settings, out: Path) -> Slides:
         return _of_table(folder / MANIFEST, settings)
     if len(paths) == 1 and not folder and paths[0].suffix.lower() in TABLE_SUFFIXES:
         return _of_table(paths[0], settings)
-    warnings: list[str] = []
+    warnings = [
+        f"The table option {name} has no effect, as no manifest was given."
+        for name in settings.section("table")
+        if name != "kind"
+    ]
     found = find_slides(paths, out, warnings)
     items = pd.DataFrame({"id": list(found), "path": list(map(str, found.values()))})
     items = items.assign(slide=items["id"], patient="", site="", label="", mpp=math.nan)

@@ -1,6 +1,5 @@
 """Embedding from start to end."""
 
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from dgpath.console import make_console, progress_bar, warn
-from dgpath.data.wording import counted, some
+from dgpath.data.wording import counted
 from dgpath.embedding import folder
 from dgpath.embedding.embedder import Embedder
 from dgpath.embedding.folder import EmbeddedSlide
@@ -22,6 +21,7 @@ from dgpath.keywords import Plugins, add_plugins, settings_tree
 from dgpath.plugin.settings import Settings
 from dgpath.slides.jobs import SlideJob
 from dgpath.slides.options import TileOptions
+from dgpath.slides.tiling import print_summary
 from dgpath.training.backbone import Backbone
 from dgpath.training.encoder import create_backbone
 from dgpath.training.runtime import Runtime, choose_device, explain_out_of_memory, fastest_precision
@@ -109,7 +109,9 @@ def embed(
             results |= _embed_slides(pending, steps, embedder, console, ahead=device == "cuda")
         finished = [result for result in results.values() if result]
         manifest = folder.write_tables(out, finished, inputs.facts)
-    _summarise(finished, manifest, console)
+    if manifest.name != folder.MANIFEST:
+        warn(console, f"{folder.MANIFEST} was changed after dgpath wrote it, and is left as it is.")
+    print_summary(finished, f"The manifest is {manifest}.", console)
     return finished
 
 
@@ -143,18 +145,3 @@ def _sizes(backbone: Backbone, settings: Settings, input_size: int | None) -> tu
             f"{backbone.name} needs at least {backbone.min_size} px, not {size}. Raise --input-size."
         )
     return tiling, size
-
-
-def _summarise(results: Sequence[EmbeddedSlide], manifest: Path, console: Console) -> None:
-    ids_by_note = defaultdict(list)
-    for result in results:
-        trouble = [] if result.status == "ok" else [f"{result.status.capitalize()}. {result.reason}"]
-        for note in (*trouble, *result.warnings):
-            ids_by_note[note].append(result.id)
-    for note, ids in ids_by_note.items():
-        warn(console, f"{some(ids)}: {note}")
-    if manifest.name != folder.MANIFEST:
-        warn(console, f"{folder.MANIFEST} was changed after dgpath wrote it, and is left as it is.")
-    counts, patches = Counter(each.status for each in results), sum(each.patches for each in results)
-    tally = ", ".join(f"{counts[status]:,} {status}" for status in ("ok", "empty", "failed"))
-    console.print(f"Slides: {tally}. Patches: {patches:,}. The manifest is {manifest}.", soft_wrap=True)

@@ -136,7 +136,7 @@ def _record(
 
 def _outcome(record: dict[str, Any], site: NewSite, after: np.ndarray, unit: str) -> str:
     labels = ", ".join(f"{name} {count:,}" for name, count in record["labels"].items())
-    text = f"Adapted with {record['adapter']} on {counted(record['patients'], 'patient')} ({labels})."
+    text = f"Adapted with {record['adapter']} on {counted(record['patients'], 'patient')}. Labels: {labels}."
     if site.target.width == 1:
         return text
     before, now = ((logits.argmax(1) == site.labels).sum() for logits in (site.logits, after))
