@@ -3,7 +3,6 @@ from .adaptation.adapter import LinearAdapter as LinearAdapter
 from .adaptation.adapter import NewSite as NewSite
 from .adaptation.correction import fit_correction as fit_correction
 from .adaptation.summary import SourceSummary as SourceSummary
-from .bench.study import StudyResult as StudyResult
 from .bench.study import run_study as run_study
 from .data.cohort import Cohort as Cohort
 from .data.dataset import Dataset as Dataset
@@ -16,6 +15,8 @@ from .data.tables import read_table as read_table
 from .embedding.run import EmbeddedSlide as EmbeddedSlide
 from .embedding.run import embed as embed
 from .errors import InputError as InputError
+from .evaluation.result import ScoreResult as ScoreResult
+from .evaluation.result import StudyResult as StudyResult
 from .plugin.base import Plugin as Plugin
 from .plugin.hookspecs import Register as Register
 from .plugin.hookspecs import hookimpl as hookimpl
@@ -29,7 +30,6 @@ from .receiving.adapt import adapt as adapt
 from .receiving.check import check_site as check_site
 from .receiving.finding import SiteCheck as SiteCheck
 from .report.page import write_report as write_report
-from .scoring.run import ScoreResult as ScoreResult
 from .scoring.run import score as score
 from .slides.jobs import TiledSlide as TiledSlide
 from .slides.reader import Slide as Slide

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -57,9 +58,25 @@ def remove_partials(folder: Path, name: str = "*") -> None:
         partial.unlink(missing_ok=True)
 
 
+def move_aside(folder: Path, names: Iterable[str], archive: Path) -> None:
+    """Move those of ``names`` that ``folder`` has into ``archive``. After a kill it can be called again."""
+    archive.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        if (folder / name).exists():
+            shutil.rmtree(archive / name, ignore_errors=True)
+            (folder / name).replace(archive / name)
+
+
 def write_json(path: Path, value: Any) -> None:
     with atomic_path(path) as partial:
         partial.write_text(json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False), encoding="utf-8")
+
+
+def write_arrays(path: Path, **arrays: Any) -> None:
+    import numpy as np  # Not at the top: a command with nothing to do needs none of it.
+
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        np.savez_compressed(file, **arrays)
 
 
 def write_checked_json(path: Path, value: Mapping[str, Any]) -> dict[str, Any]:

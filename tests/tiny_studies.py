@@ -14,6 +14,7 @@ import dgpath
 
 SITES, CLASSES = ("east", "north", "south"), ("normal", "tumor")
 TINY_PLUGIN = Path(__file__).with_name("tiny_backbone.py")
+TEXT_COLUMNS = ("algo", "fold", "holdout", "id", "patient", "slide", "label", "predicted", "site")
 QUICK = {"seeds": 1, "steps": 4, "batch_size": 8, "workers": 1, "threads": 1, "report": False}
 QUICK |= {"device": "cpu", "precision": "fp32"}
 SMALL = {"train.evaluations": 2, "train.width": 8}

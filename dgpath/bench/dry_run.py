@@ -24,7 +24,6 @@ from dgpath.bench.overview import describe_plan, describe_study
 from dgpath.bench.plan import Plan, make_plan
 from dgpath.bench.request import Request
 from dgpath.bench.run import train_and_score
-from dgpath.bench.sample_tiling import SampleTiler
 from dgpath.console import warn
 from dgpath.data.folds import Fold
 from dgpath.data.indexed import save_indexed, with_rows
@@ -33,6 +32,7 @@ from dgpath.data.wording import counted
 from dgpath.errors import InputError
 from dgpath.executors.local import available_cores
 from dgpath.executors.slurm_options import SlurmOptions
+from dgpath.slides.sample_tiling import SampleTiler
 from dgpath.targets import strata_of
 
 _STEPS = 6
@@ -108,7 +108,7 @@ def estimate(
             warn(console, f"{arm} failed in its first steps, and is left out: {cause}")
             continue
         for run in runs:
-            for site in (job.site for job in run.feature_jobs if missing.pop(job.path, None)):
+            for site in (job.site for job in run.features if missing.pop(job.path, None)):
                 features.add(patches[site] * costs.encode, patches[site] * 4 * run.card.feature_width)
             scored = _samples(run, HOLDOUT, TEST)
             training.add(costs.training, costs.model_bytes * (1 if run.holdouts else 2))
@@ -156,10 +156,6 @@ def _miniature(run: Run, scratch: Path) -> Run:
     fold_file = replace(fold, sides=fold.sides[items.index], domains=fold.domains[items.index]).save(scratch)
     few = {"steps": min(_STEPS, run.card.train["steps"]), "evaluations": 1}
     moved: dict[str, Any] = {"shared": shared, "fold_file": fold_file, "is_from_version1": False}
-
-    def in_scratch(files: dict[str, list[Path]]) -> dict[str, list[Path]]:
-        return {site: [scratch / path.name for path in views] for site, views in files.items()}
-
     return replace(
         run,
         card=replace(run.card, train=run.card.train | few),
@@ -168,9 +164,8 @@ def _miniature(run: Run, scratch: Path) -> Run:
         folder=scratch / run.name,
         seed=1,  # The first seed also embeds a fixed number of samples.
         fold_file=fold_file,
-        features=in_scratch(run.features),
-        feature_jobs=[replace(job, path=scratch / job.path.name, **moved) for job in run.feature_jobs],
-        pooled=in_scratch(run.pooled),
+        features=[replace(job, path=scratch / job.path.name, **moved) for job in run.features],
+        pooled={site: [scratch / path.name for path in views] for site, views in run.pooled.items()},
     )
 
 

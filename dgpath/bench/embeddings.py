@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 
 from dgpath.data.readers import OpenRows
 from dgpath.evaluation.diagnostics import feature_diagnostics
-from dgpath.files import atomic_path
+from dgpath.files import write_arrays
 from dgpath.training.inference import patch_outputs
 from dgpath.training.model import Model
 
@@ -34,6 +33,5 @@ def save_embeddings(
     largest = torch.finfo(torch.float16).max
     stored = {"features": torch.cat(features).clamp(-largest, largest).half().numpy()}
     stored |= {name: table[name].to_numpy(str) for name in ("site", "label", "slide")}
-    with atomic_path(path) as partial, partial.open("wb") as file:
-        np.savez_compressed(file, held_out=table["held_out"].to_numpy(bool), **stored)  # type: ignore[arg-type]
+    write_arrays(path, held_out=table["held_out"].to_numpy(bool), **stored)
     return {} if backbone_only else feature_diagnostics(**stored)

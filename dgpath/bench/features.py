@@ -26,7 +26,7 @@ _MOST_BYTES_IN_MEMORY = 2**29  # of imported features, in each worker
 
 
 def missing_features(runs: list[Run]) -> dict[Path, FeatureJob]:
-    jobs = {job.path: job for run in runs for job in run.feature_jobs if not job.is_from_version1}
+    jobs = {job.path: job for run in runs for job in run.features if not job.is_from_version1}
     return {path: jobs[path] for path in sorted(jobs) if not is_sealed(path)}
 
 
@@ -46,7 +46,7 @@ def open_rows(run: Run, rows: pd.DataFrame) -> OpenRows:
     if run.pooled:
         arrays = {site: [_pooled(run, site, view) for view in range(len(run.pooled[site]))] for site in sites}
     elif run.features:
-        arrays = {site: [_mapped(path) for path in run.features[site]] for site in sites}
+        arrays = {site: [_mapped(path) for path in run.views(site)] for site in sites}
     elif 0 < cohort.items["count"].sum() * (run.card.feature_width or 0) * 4 < _MOST_BYTES_IN_MEMORY:
         arrays = {site: [_imported(run.shared, site)] for site in sites}
     else:
@@ -90,7 +90,7 @@ def _pooled(run: Run, site: str, view: int) -> np.ndarray:
             rows = cohort.items[cohort.items["site"] == site]
             aggregator = from_spec("aggregator", run.card.aggregator)
             if run.features:
-                arrays = {site: [_mapped(run.features[site][view])]}
+                arrays = {site: [_mapped(run.views(site)[view])]}
                 opened = OpenRows.from_arrays(cohort, rows, arrays, pooled=False)
             else:
                 opened = OpenRows.from_files(cohort, rows, None)

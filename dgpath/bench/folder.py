@@ -1,22 +1,20 @@
 """The top of a study folder: the latest results, with those they replace kept under history/."""
 
-import shutil
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from dgpath.bench.results import Collected
 from dgpath.errors import InputError, NewerFormatError
 from dgpath.evaluation.studies import RESULTS_FILE, RESULTS_FORMAT
 from dgpath.files import (
-    atomic_path,
     checksums,
     digest,
     make_folder,
+    move_aside,
     read_versioned_json,
     remove_partials,
     safe_name,
+    write_arrays,
     write_checked_json,
 )
 from dgpath.spreadsheet import write_csv
@@ -53,15 +51,13 @@ def publish(out: Path, collected: Collected) -> tuple[dict[str, Any], Path | Non
     for name, table in collected.tables.items():
         write_csv(table, out / name)
     if collected.samples:
-        with atomic_path(out / "samples.npz") as partial, partial.open("wb") as file:
-            np.savez_compressed(file, **collected.samples)  # type: ignore[arg-type]
+        write_arrays(out / "samples.npz", **collected.samples)
     for run in collected.results["final"]:
         for source in (out / run["folder"]).glob("[!.]*.*"):
             copy_file(source, out / "final" / safe_name(run["algo"]) / source.name)
     names = [*collected.tables, *["samples.npz"] * bool(collected.samples)]
-    return write_checked_json(
-        out / RESULTS_FILE, collected.results | {"files": checksums(out, names)}
-    ), archive
+    results = collected.results | {"files": checksums(out, names)}
+    return write_checked_json(out / RESULTS_FILE, results), archive
 
 
 def _earlier_results(out: Path) -> dict[str, Any] | None:
@@ -87,11 +83,7 @@ def _archive(out: Path, new: dict[str, Any]) -> Path | None:
         if new["config"]["report"] or is_current:
             return None
     archive = out / "history" / digest(old)
-    archive.mkdir(parents=True, exist_ok=True)
-    for name in _PUBLISHED:
-        if (out / name).exists():
-            shutil.rmtree(archive / name, ignore_errors=True)
-            (out / name).replace(archive / name)
+    move_aside(out, _PUBLISHED, archive)
     # The runs stay where they are, so the archived results point back at them.
     for run in old["runs"] + old["final"]:
         run["folder"] = f"../../{run['folder']}"

@@ -1,6 +1,6 @@
 """Arms × folds × seeds. A run's folder is named by all that decides its result, so none is ever stale."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -77,7 +77,7 @@ class Grid:
         key = digest([RUN_FORMAT, self._key, fold.key, encoder, code, asdict(card), recipes, metric])
         place = self.shared.out / "runs" / safe_name(arm.name) / safe_name(fold.name or "all-sites")
         earlier = self._earlier.run_folder(place, fold, card, trials, weights)
-        features, jobs = self._features(card, weights, fold_file) if card.is_frozen else ({}, [])
+        features = list(self._features(card, weights, fold_file)) if card.is_frozen else []
         return Run(
             card=card,
             trials=trials,
@@ -92,7 +92,6 @@ class Grid:
             fold_file=fold_file,
             holdouts=sorted(items["site"][fold.is_held_out].unique()),
             features=features,
-            feature_jobs=jobs,
             pooled=self._pooled(card, features) if arm.recipe.is_pooled else {},
         )
 
@@ -189,36 +188,28 @@ class Grid:
         module = build_backbone(backbone, geometry.input_size, self._weights(recipe))
         return measure_width(apply_tune(backbone, module, str(recipe.tune)), geometry.input_size)
 
-    def _features(
-        self, card: ModelCard, weights: Path | None, fold_file: Path
-    ) -> tuple[dict[str, list[Path]], list[FeatureJob]]:
-        transforms, jobs = [self._plugin("transform", spec) for spec in card.transforms], []
+    def _features(self, card: ModelCard, weights: Path | None, fold_file: Path) -> Iterator[FeatureJob]:
+        assert card.geometry
+        transforms = [self._plugin("transform", spec) for spec in card.transforms]
         augmented = card.train["views"] if any(transform.is_random for transform in transforms) else 0
+        folder, encoder = self._features_folder, self._encoder_key(card, weights)
+        for site, site_key in self._site_keys.items():
+            for view in range(1 + augmented if site in card.sites else 1):
+                used = [transform for transform in transforms if view or transform.at_test]
+                specs = [transform.spec for transform in used]
+                fitted_on = [self._key, fold_file.stem] if any(map(is_fitted, used)) else None
+                code = [self._code("transform", spec) for spec in specs]
+                key = digest([[site, site_key, asdict(card.geometry)], encoder, code, fitted_on, view])
+                earlier = None if specs else self._earlier.feature_file(folder, site, card, weights)
+                path, is_old = earlier or folder / f"{key}.npy", earlier is not None
+                yield FeatureJob(self.shared, path, site, fold_file, card, weights, specs, view, is_old)
 
-        def file(site: str, view: int) -> Path:
-            assert card.geometry
-            used = [transform for transform in transforms if view or transform.at_test]
-            specs, folder = [each.spec for each in used], self._features_folder
-            earlier = None if specs else self._earlier.feature_file(folder, site, card, weights)
-            fitted_on = [self._key, fold_file.stem] if any(map(is_fitted, used)) else None
-            code = [self._code("transform", spec) for spec in specs]
-            data = [site, self._site_keys[site], asdict(card.geometry)]
-            key = digest([data, self._encoder_key(card, weights), code, fitted_on, view])
-            path = earlier or folder / f"{key}.npy"
-            jobs.append(
-                FeatureJob(self.shared, path, site, fold_file, card, weights, specs, view, bool(earlier))
-            )
-            return path
-
-        views = {site: 1 + augmented if site in card.sites else 1 for site in self._site_keys}
-        return {site: [file(site, view) for view in range(count)] for site, count in views.items()}, jobs
-
-    def _pooled(self, card: ModelCard, features: dict[str, list[Path]]) -> dict[str, list[Path]]:
+    def _pooled(self, card: ModelCard, features: list[FeatureJob]) -> dict[str, list[Path]]:
         code, folder = self._code("aggregator", card.aggregator), self._features_folder / "pooled"
         return {
             site: [
                 folder / f"{digest([source, self._slide_keys[site], code])}.npy"
-                for source in ([path.stem for path in features[site]] if features else [key])
+                for source in [job.path.stem for job in features if job.site == site] or [key]
             ]
             for site, key in self._site_keys.items()
         }

@@ -55,8 +55,7 @@ class FeatureJob:
 class Run(Training):
     """One arm, seed and fold. A final model holds out nothing, and its ``fold`` has no name.
 
-    ``features`` are each site's cached views under a frozen backbone, which the ``feature_jobs`` make, and
-    ``pooled`` the same with a row for each slide.
+    A frozen backbone's ``features`` are each site's cached views. ``pooled`` has a row for each slide.
     """
 
     shared: Shared
@@ -66,13 +65,15 @@ class Run(Training):
     fold: str
     fold_file: Path
     holdouts: list[str]
-    features: dict[str, list[Path]]
-    feature_jobs: list[FeatureJob]
+    features: list[FeatureJob]
     pooled: dict[str, list[Path]]
 
     @property
     def runtime(self) -> Runtime:
         return self.shared.runtime(self.card.precision)
+
+    def views(self, site: str) -> list[Path]:
+        return [job.path for job in self.features if job.site == site]
 
     @property
     def title(self) -> str:

@@ -40,7 +40,7 @@ def make_plan(study: Study, tiler: Tiler, out: Path, inputs: Path | None = None)
         study.cohort, study.tiling, tiler, per_cell=options.patches_per_cell, strict=options.strict
     )
     warnings = [*cohort.warnings, *check_indexed(study, cohort)]
-    if options.defaults is None and version1.was_begun_with(cohort, out):
+    if options.defaults is None and version1.key_of_begun(cohort, out):
         request, notes = version1.with_its_defaults(request), [version1.NOTE]
         options = request.options
     cohort = by_patient(cohort) if study.labels == "patient" else cohort

@@ -1,10 +1,10 @@
 """A study from start to end."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from filelock import FileLock
 from pandas.api.types import is_list_like
@@ -22,55 +22,12 @@ from dgpath.bench.results import collect
 from dgpath.bench.workers import Workers
 from dgpath.console import make_console
 from dgpath.errors import InputError
+from dgpath.evaluation.result import StudyResult
 from dgpath.executors.local import available_cores
 from dgpath.plugin.fingerprint import option_files
 from dgpath.plugin.registry import registry
 from dgpath.report.terminal import print_results
 from dgpath.slides.tiling import tile_slides
-
-
-class Comparison(TypedDict):
-    """``delta`` is the arm's score less its baseline's, between ``low`` and ``high``. There are more keys."""
-
-    algo: str
-    baseline: str
-    metric: str
-    delta: float | None
-    low: float | None
-    high: float | None
-    verdict: str
-    provisional: bool
-
-
-class Failure(TypedDict):
-    """``holdout`` is the fold's name, or None for a final model."""
-
-    algo: str
-    seed: int
-    holdout: str | None
-    error: str
-
-
-@dataclass(frozen=True)
-class StudyResult:
-    """A study's ``folder``, and its ``results`` as ``results.json`` holds them."""
-
-    folder: Path
-    results: dict[str, Any]
-
-    @property
-    def comparisons(self) -> list[Comparison]:
-        """Each arm against each of its baselines."""
-        return self.results["comparisons"]
-
-    @property
-    def failures(self) -> list[Failure]:
-        """The runs that failed."""
-        return self.results["failures"]
-
-    def __repr__(self) -> str:
-        verdicts = {f"{each['algo']} vs {each['baseline']}": each["verdict"] for each in self.comparisons}
-        return f"StudyResult({str(self.folder)!r}, {verdicts}, failures={len(self.failures)})"
 
 
 def run_study(

@@ -47,29 +47,25 @@ def with_its_defaults(request: Request) -> Request:
     return request.with_defaults(_release()["defaults"])
 
 
-def was_begun_with(cohort: Cohort, out: Path) -> bool:
-    """Whether ``out`` holds a study that 0.1 began on this data."""
-    saved = [path for path in out.glob("cohorts/*.csv") if not path.with_suffix(".csv.sum").exists()]
-    return bool(saved) and _cohort_key(cohort) in {path.stem for path in saved}
-
-
-def _cohort_key(cohort: Cohort) -> str:
-    return digest([cohort.kind, stat_keys(cohort), table_key(cohort.items)])
+def key_of_begun(cohort: Cohort, out: Path) -> str | None:
+    """0.1's key for this data, if ``out`` holds a study that it began on it."""
+    saved = {path.stem for path in out.glob("cohorts/*.csv") if not path.with_suffix(".csv.sum").exists()}
+    key = digest([cohort.kind, stat_keys(cohort), table_key(cohort.items)]) if saved else None
+    return key if key in saved else None
 
 
 class Keys:
     """Finds what 0.1 made for the very same run or features."""
 
     def __init__(self, cohort: Cohort, options: StudyOptions, device: str, out: Path, tiling: Spec) -> None:
-        self._tiling = tiling
-        self._cohort, self._options, self._device = cohort, options, device
-        self._resumes = was_begun_with(cohort, out)
+        self._cohort, self._options, self._device, self._tiling = cohort, options, device, tiling
+        self._key = key_of_begun(cohort, out)
 
     def run_folder(
         self, place: Path, fold: Fold, card: ModelCard, trials: list[Recipe], weights: Path | None
     ) -> Path | None:
         options, items = self._options, self._cohort.items
-        is_one_site = self._resumes and np.array_equal(fold.is_held_out, items["site"] == fold.name)
+        is_one_site = self._key and np.array_equal(fold.is_held_out, items["site"] == fold.name)
         is_alike = (
             card.domains == card.sites
             and not card.is_partly_tuned
@@ -109,7 +105,7 @@ class Keys:
     def feature_file(self, folder: Path, site: str, card: ModelCard, weights: Path | None) -> Path | None:
         """Plain features. Those filed under ``auto`` have any precision, and serve only their study."""
         assert card.geometry
-        if self._options.precision == "auto" and not self._resumes:
+        if self._options.precision == "auto" and not self._key:
             return None
         data = [site, self._site_keys[site], asdict(card.geometry)]
         path = folder / f"{digest([data, self._backbone_key(card, weights), [], None, 0])}.npy"
@@ -118,10 +114,6 @@ class Keys:
             return path if np.load(path, mmap_mode="r").shape == (rows, card.feature_width) else None
         except (OSError, ValueError, EOFError):
             return None
-
-    @cached_property
-    def _key(self) -> str:
-        return _cohort_key(self._cohort)
 
     @cached_property
     def _site_keys(self) -> dict[str, str]:

@@ -71,7 +71,7 @@ class Workers:
         }
         ready = []
         for run in runs:
-            if errors := [broken[job.path] for job in run.feature_jobs if job.path in broken]:
+            if errors := [broken[job.path] for job in run.features if job.path in broken]:
                 self._fail(run, errors[0])
             else:
                 ready.append(run)

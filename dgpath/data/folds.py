@@ -13,7 +13,7 @@ from dgpath.data.cleaning import spelling_key
 from dgpath.data.cohort import Cohort
 from dgpath.data.splits import DROPPED, HOLDOUT, SIDES, TEST, TRAIN, VALIDATION, groups_of, split_sources
 from dgpath.errors import InputError, unknown_name
-from dgpath.files import atomic_path, digest, is_sealed, seal
+from dgpath.files import digest, is_sealed, seal, write_arrays
 from dgpath.plugin.base import Plugin
 from dgpath.targets import strata_of
 
@@ -54,15 +54,14 @@ class Fold:
     def save(self, folder: Path) -> Path:
         path = folder / f"{self.key}.npz"
         if not is_sealed(path):
-            with atomic_path(path) as partial, partial.open("wb") as file:
-                np.savez_compressed(
-                    file,
-                    name=self.name,
-                    sides=self.sides.codes,
-                    domains=self.domains.codes,
-                    domain_names=self.domains.categories.to_numpy(str),
-                    is_given=self.is_given,
-                )
+            write_arrays(
+                path,
+                name=self.name,
+                sides=self.sides.codes,
+                domains=self.domains.codes,
+                domain_names=self.domains.categories.to_numpy(str),
+                is_given=self.is_given,
+            )
             seal(path)
         return path
 

@@ -9,7 +9,6 @@ from dgpath.errors import InputError
 
 # Codes that would steer a terminal, and the stand-ins for bytes of a file name that are not UTF-8.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
-PLACEHOLDERS = frozenset({"na", "n/a", "#n/a", "nan", "none", "null", "-", "?", "unknown"})
 
 
 def some(values: Collection[object], shown: int = 3) -> str:

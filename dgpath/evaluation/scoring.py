@@ -14,9 +14,6 @@ from dgpath.evaluation.subgroups import subgroup_scores
 from dgpath.evaluation.summary import mean_of, overall_scores, site_scores, worst_scores
 from dgpath.targets import TARGETS, Target
 
-# The columns of predictions.csv and source_predictions.csv that hold text, where classes are predicted.
-TEXT_COLUMNS = ("algo", "fold", "holdout", "id", "patient", "slide", "label", "predicted", "site")
-
 
 def scoring_target(results: Mapping[str, Any]) -> Target:
     """The target that scores a study. Studies of format 1 name no task."""

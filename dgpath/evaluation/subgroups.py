@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dgpath.data.wording import PLACEHOLDERS, some
+from dgpath.data.cells import is_gap_in_classes, may_be_gap
+from dgpath.data.wording import some
 from dgpath.errors import InputError, unknown_name
 from dgpath.evaluation.comparison import Fixed, difference_interval, differences, pairs
 from dgpath.evaluation.estimate import Runs
@@ -38,8 +39,7 @@ def split_groups(values: pd.Series, cuts: Sequence[float], by: str) -> tuple[np.
     texts = pd.Series(["" if pd.isna(each) else str(each).strip() for each in distinct], dtype=object)
     numbers = pd.to_numeric(texts.str.replace(r"^(-?\d+),(\d{1,2})$", r"\1.\2", regex=True), errors="coerce")
     numbers = numbers.where(np.isfinite(numbers))
-    # Among words, "none" and "unknown" can be groups of their own.
-    is_gap = texts.str.casefold().isin({"", *PLACEHOLDERS})
+    is_gap = texts.map(may_be_gap).astype(bool)
     words = texts[numbers.isna() & ~is_gap]
     if cuts and len(words):
         raise InputError(
@@ -52,9 +52,9 @@ def split_groups(values: pd.Series, cuts: Sequence[float], by: str) -> tuple[np.
         groups = np.where(is_gap, -1, np.searchsorted(cuts, numbers, "right"))
         return groups[codes], [f"< {cuts[0]:g}", *between, f"≥ {cuts[-1]:g}"]
     if len(words):
-        keys = texts.str.casefold().where(
-            ~texts.str.casefold().isin({"", *PLACEHOLDERS} - {"none", "unknown"})
-        )
+        # Among words, "none", "-" and "unknown" can be groups of their own.
+        keys = texts.str.casefold()
+        keys = keys.where((keys == "unknown") | ~texts.map(is_gap_in_classes).astype(bool))
     else:
         keys = numbers
     groups, found = pd.factorize(keys, sort=True)

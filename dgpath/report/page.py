@@ -40,11 +40,6 @@ _PREDICTION_FIGURES: dict[str, tuple[str, Callable[[dict[str, Any], pd.DataFrame
 }
 
 
-def read_results(folder: Path) -> dict[str, Any]:
-    """The results of a finished study, once its files are verified."""
-    return open_study(folder).results
-
-
 def write_report(folder: str | Path, umap: bool | None = None) -> Path:
     """Write report.html, figures/ and tables/ into a study's folder.
 

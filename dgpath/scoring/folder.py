@@ -1,6 +1,5 @@
 """The folder that `dgpath score` writes."""
 
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import pandas as pd
 
 from dgpath.errors import InputError
 from dgpath.evaluation.studies import PREDICTIONS_FILE, RESULTS_FILE
-from dgpath.files import checksums, file_digest, make_folder, write_checked_json
+from dgpath.files import checksums, file_digest, make_folder, move_aside, write_checked_json
 from dgpath.spreadsheet import write_csv
 
 _MARKER = ".dgpath-scores"
@@ -36,11 +35,7 @@ def write_folder(out: Path, results: dict[str, Any], predictions: pd.DataFrame) 
     try:
         (out / _MARKER).touch()
         if (out / RESULTS_FILE).exists():
-            archive = out / "history" / file_digest(out / RESULTS_FILE)
-            shutil.rmtree(archive, ignore_errors=True)
-            archive.mkdir(parents=True)
-            for name in (name for name in _WRITTEN if (out / name).exists()):
-                (out / name).replace(archive / name)
+            move_aside(out, _WRITTEN, out / "history" / file_digest(out / RESULTS_FILE))
         write_csv(predictions, out / PREDICTIONS_FILE)
         return write_checked_json(out / RESULTS_FILE, results | {"files": checksums(out, [PREDICTIONS_FILE])})
     except OSError as error:

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,6 +10,7 @@ import pandas as pd
 from dgpath.console import make_console, warn
 from dgpath.data.wording import no_column
 from dgpath.errors import InputError, unknown_name
+from dgpath.evaluation.result import ScoreResult
 from dgpath.report.terminal import print_results
 from dgpath.scoring.folder import check_folder, write_folder
 from dgpath.scoring.inputs import Input, Reading, read_input
@@ -19,33 +19,6 @@ from dgpath.scoring.results import score_inputs
 from dgpath.targets import TARGETS
 
 Table: TypeAlias = str | Path | pd.DataFrame
-
-
-@dataclass(frozen=True)
-class ScoreResult:
-    """``results`` as ``results.json`` holds them, and the ``folder`` that has it, if one was asked for."""
-
-    folder: Path | None
-    results: dict[str, Any]
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        """By arm: ``by_site``, and ``mean``, ``low``, ``high`` and ``pooled`` by metric."""
-        return self.results["summary"]
-
-    @property
-    def comparisons(self) -> list[dict[str, Any]]:
-        """One for each pair: ``algo``, ``baseline``, ``delta``, ``low``, ``high``, ``verdict``."""
-        return self.results["comparisons"]
-
-    @property
-    def warnings(self) -> list[str]:
-        """What was left out or assumed."""
-        return self.results["cohort"]["warnings"]
-
-    def __repr__(self) -> str:
-        verdicts = {f"{each['algo']} vs {each['baseline']}": each["verdict"] for each in self.comparisons}
-        return f"ScoreResult({self.folder and str(self.folder)!r}, {verdicts})"
 
 
 def score(

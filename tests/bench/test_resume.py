@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from dgpath.bench import machine
-from dgpath.report.page import read_results
+from dgpath.report.stored import open_study
 from tiny_studies import (
     TINY_PLUGIN,
     assert_same_study,
@@ -128,7 +128,7 @@ def test_a_change_reuses_nothing_stale_and_overwrites_nothing(change, flags, red
     assert {run["algo"] for run in new["runs"] if out / run["folder"] not in before} == redone
     assert before.items() <= finished_runs(out).items()
     (archive,) = (out / "history").iterdir()
-    kept = read_results(archive)
+    kept = open_study(archive).results
     assert kept["comparisons"] == old["comparisons"]
     assert (archive / "predictions.csv").read_text() == predictions
     assert {(archive / run["folder"]).resolve() for run in kept["runs"]} == set(before)

@@ -7,6 +7,7 @@ from sklearn.metrics import accuracy_score, balanced_accuracy_score, roc_auc_sco
 
 from dgpath import InputError
 from dgpath.evaluation.scoring import score_study
+from dgpath.evaluation.subgroups import split_groups
 from dgpath.evaluation.tables import paired_difference, score_table
 from dgpath.targets import Classification
 from study_files import CLASSES, fake_study
@@ -226,6 +227,13 @@ def test_subgroups_are_scored_on_their_own_rows():
     (difference,) = old["comparisons"]
     assert difference["low"] < difference["delta"] < difference["high"] and "verdict" not in difference
     assert difference["delta"] == pytest.approx(expected["masf"] - expected["erm"])
+
+
+def test_a_clinical_tables_placeholders_are_in_no_subgroup():
+    groups, _ = split_groups(pd.Series(["50", "[Not Available]", "70", "'--", "unknown"]), [60], "age:60")
+    assert list(groups) == [0, -1, 1, -1, -1]
+    groups, names = split_groups(pd.Series(["+", "-", "not reported", "Unknown", "NA"]), [], "er")
+    assert [names[group] if group >= 0 else None for group in groups] == ["+", "-", None, "Unknown", None]
 
 
 def test_a_subgroups_difference_leaves_out_the_runs_that_one_arm_lacks():

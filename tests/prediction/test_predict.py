@@ -11,9 +11,9 @@ from matplotlib import colormaps
 from PIL import Image
 
 import dgpath
-from dgpath.evaluation.scoring import TEXT_COLUMNS
 from dgpath.spreadsheet import read_csv
 from slide_files import cells, glass, section, tissue, write_leica_slide, write_slide
+from tiny_studies import TEXT_COLUMNS
 
 PINK, PURPLE = "<b>x</b>", "=1+1"
 COLUMNS = [f"p_{PINK}", f"p_{PURPLE}"]

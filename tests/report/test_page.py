@@ -12,15 +12,17 @@ from PIL import Image
 from sklearn.metrics import balanced_accuracy_score
 
 import dgpath
-from dgpath.evaluation.scoring import TEXT_COLUMNS, score_study
+from dgpath.evaluation.scoring import score_study
 from dgpath.report import embeddings
 from dgpath.report.cohort import split_overview
 from dgpath.report.drawing import Picture
-from dgpath.report.page import read_results, write_report
+from dgpath.report.page import write_report
+from dgpath.report.stored import open_study
 from dgpath.report.tables import write_tables
 from dgpath.spreadsheet import read_csv
 from slide_files import tissue
 from study_files import AWKWARD, fake_outcomes, fake_study, from_elsewhere, write_study
+from tiny_studies import TEXT_COLUMNS
 
 SITES, CLASSES, ARM = AWKWARD[:3], AWKWARD[3:], "_<i>$m^$"
 QUIET = (
@@ -102,7 +104,7 @@ def test_page_in_chromium(folder, browser, width, tmp_path):
 
 
 def test_results_can_be_recomputed_from_the_folder(folder):
-    results = read_results(folder)
+    results = open_study(folder).results
     tables = (
         read_csv(folder / f"{name}.csv", TEXT_COLUMNS) for name in ("predictions", "source_predictions")
     )
@@ -213,7 +215,7 @@ def test_the_papers_preset_draws_umap_once_after_the_page_is_on_disk(tmp_path, c
 
 def test_many_models_bound_the_embedding_figure_and_say_so(folder, monkeypatch):
     monkeypatch.setattr(embeddings, "MOST_LAYOUTS", 2)
-    chosen, note = embeddings.choose_embeddings(folder, read_results(folder))
+    chosen, note = embeddings.choose_embeddings(folder, open_study(folder).results)
     assert {site: list(files) for site, files in chosen.items()} == {SITES[0]: ["Untrained backbone", "erm"]}
     assert "the largest 1 of 3 folds and the first 2 of 3 models" in note
 

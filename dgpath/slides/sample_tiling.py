@@ -1,4 +1,4 @@
-"""A dry run's stand-in for tiling: a few slides are tiled, and each speaks for those nearest in size."""
+"""An estimate of tiling: a few slides are tiled, and each speaks for those nearest in size."""
 
 import time
 from collections.abc import Sequence
