@@ -27,4 +27,8 @@ adapted = dgpath.adapt(study / run["folder"], labelled, out / "adapted")
 others = slides.drop(index=labelled.index)
 for name, model in (("before", study / run["folder"]), ("after", adapted)):
     print(f"\nThe other patients, {name} adapting:")
-    dgpath.predict(model, others, out / name)
+    dgpath.predict(model, others, out / name, max_patches=16)
+
+print(f"\nThe study's verdict, on synthetic slides (see {study / 'report.html'}):")
+for each in results["comparisons"]:
+    print(f"{each['algo']} against {each['baseline']}: {each['verdict']}")

@@ -45,12 +45,9 @@ def threads_per_job(options: StudyOptions, workers: int) -> int | None:
 
 
 def executor_for(request: Request, out: Path, workers: int, threads: int | None) -> Executor:
-    options, settings = request.options, request.settings()
-    if options.executor == "slurm":
-        return make_executor("slurm", settings, workers=options.workers, log_folder=out / "logs")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    """``workers`` and ``threads`` are for this machine. A cluster takes the user's, or its own."""
+    name, visible = request.options.executor, os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",") if visible else [str(index) for index in range(torch.cuda.device_count())]
     gpus = gpus if study_device(request) == "cuda" else []
-    return make_executor(
-        "local", settings, workers=workers, log_folder=out / "logs", threads=threads, gpus=gpus
-    )
+    count, settings = workers if name == "local" else request.options.workers, request.settings()
+    return make_executor(name, settings, workers=count, log_folder=out / "logs", threads=threads, gpus=gpus)

@@ -1,6 +1,6 @@
 """A study from start to end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,13 +10,12 @@ from filelock import FileLock
 from pandas.api.types import is_list_like
 from rich.console import Console
 
-from dgpath.bench.checks import check_study, plugins_of
+from dgpath.bench.checks import check_study
 from dgpath.bench.folder import claim, publish
 from dgpath.bench.loading import Study, load_study
 from dgpath.bench.machine import executor_for
 from dgpath.bench.overview import describe_plan, describe_study
 from dgpath.bench.plan import make_plan
-from dgpath.bench.receipt import Receipt
 from dgpath.bench.request import Request
 from dgpath.bench.results import collect
 from dgpath.bench.workers import Workers
@@ -24,7 +23,7 @@ from dgpath.console import make_console
 from dgpath.errors import InputError
 from dgpath.evaluation.result import StudyResult
 from dgpath.executors.local import available_cores
-from dgpath.plugin.fingerprint import option_files
+from dgpath.keywords import Plugins
 from dgpath.plugin.registry import registry
 from dgpath.report.terminal import print_results
 from dgpath.slides.tiling import tile_slides
@@ -37,7 +36,7 @@ def run_study(
     *,
     settings: Mapping[str, Any] | None = None,
     config: str | Path | None = None,
-    plugins: str | Path | type | Sequence[str | Path | type] = (),
+    plugins: Plugins = (),
     quiet: bool = False,
     **flags: Any,
 ) -> StudyResult:
@@ -89,7 +88,11 @@ def run_study(
 
 
 def conduct(
-    request: Request, console: Console, command: str, data: Any = None, receipt: Receipt | None = None
+    request: Request,
+    console: Console,
+    command: str,
+    data: Any = None,
+    when_complete: Callable[[Study], None] | None = None,
 ) -> StudyResult:
     """The whole study: cohort and arms, folds, a model for each, their predictions, scores and report."""
     study = load_study(request, data)
@@ -98,9 +101,8 @@ def conduct(
     describe_study(console, study, warnings)
 
     executor = executor_for(study.request, out, options.workers or available_cores(), threads=1)
-    plan = make_plan(
-        study, partial(tile_slides, store_folder=study.store, executor=executor, console=console), out
-    )
+    tiler = partial(tile_slides, store_folder=study.store, executor=executor, console=console)
+    plan = make_plan(study, tiler, out)
     waiting = describe_plan(console, plan)
     plan = replace(plan, warnings=warnings + plan.warnings)
 
@@ -115,22 +117,11 @@ def conduct(
 
             with console.status("Writing the report"):
                 console.print(f"Report: {write_report(out)}", soft_wrap=True)
-        if receipt and receipt.out == out and not workers.failures and (inputs := _input_files(study)):
-            receipt.write(inputs)
+        if when_complete and not workers.failures:
+            when_complete(study)  # Under the lock, or the results may be another command's.
     console.print(f"Results, predictions and models: {out}", soft_wrap=True)
     if results["final"]:
         console.print(f"Models trained on all sites: {out / 'final'}", soft_wrap=True)
     if archive:
         console.print(f"The folder's earlier results are kept in {archive}", soft_wrap=True)
     return StudyResult(out, results)
-
-
-def _input_files(study: Study) -> list[str | Path]:
-    """Every file that the results depend on, where that is known: for a manifest of features."""
-    manifest, table = study.options.data, study.request.settings().section("table")
-    is_listed = study.cohort.kind == "features" and Path(manifest).is_file() and "root" not in table
-    if not is_listed or any(isinstance(extra, type) for extra in registry().extras):
-        return []
-    of_arms = [plugin for arm in study.arms for plugin in plugins_of(arm.recipe)]
-    named = [path for plugin in (study.protocol, *study.adapters, *of_arms) for path in option_files(plugin)]
-    return [manifest, table.get("clinical", ""), *study.cohort.items["path"], *named]

@@ -8,9 +8,9 @@ from typing import Any
 import typer
 
 from dgpath.allocator import keep_freed_memory
-from dgpath.bench.receipt import Receipt
 from dgpath.cli import flags
 from dgpath.cli.flags import flag
+from dgpath.cli.receipt import Receipt
 from dgpath.console import make_console, warn
 
 _COMMON = (
@@ -109,7 +109,8 @@ def command(**values: Any) -> None:
 
     from dgpath.bench.study import conduct
 
-    if conduct(request, make_console(), shlex.join(["dgpath", *sys.argv[1:]]), receipt=receipt).failures:
+    line = shlex.join(["dgpath", *sys.argv[1:]])
+    if conduct(request, make_console(), line, when_complete=receipt.write if receipt else None).failures:
         raise typer.Exit(1)
     return None
 

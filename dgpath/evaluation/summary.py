@@ -7,7 +7,7 @@ from typing import Any
 
 from dgpath.evaluation.comparison import difference_interval, differences
 from dgpath.evaluation.estimate import Cell, Runs, cell_weights
-from dgpath.evaluation.intervals import score_interval
+from dgpath.evaluation.intervals import is_bounded, score_interval
 from dgpath.evaluation.jackknife import jackknife
 from dgpath.evaluation.predictions import Measured, Predictions, RunRows, pooled
 
@@ -55,7 +55,7 @@ def overall_scores(
         _, scores["pooled_low"][key], scores["pooled_high"][key] = score_interval(own, metrics[key])
     if all_rows and "per_class" in all_rows[0]:
         scores["per_class"] = _per_class(predictions, together[""], all_rows, parts["balanced_accuracy"])
-    return scores | {"signal": _signal(predictions, rows, runs, metric, scores["mean"][metric])}
+    return scores | {"signal": _signal(predictions, rows, runs, metric, scores)}
 
 
 def worst_scores(
@@ -109,16 +109,19 @@ def _per_class(
 
 
 def _signal(
-    predictions: Predictions, rows: RunRows, runs: Runs, metric: str, score: float | None
+    predictions: Predictions, rows: RunRows, runs: Runs, metric: str, scores: Mapping[str, Any]
 ) -> dict[str, Any] | None:
+    score, facts = scores["mean"][metric], predictions.target.metrics[metric]
     if score is None:
         return None
     guesses = predictions.jackknives(rows, metric, predictions.target.constant_guess(predictions.arrays))
-    found = difference_interval(differences(runs, guesses), predictions.target.metrics[metric])
-    if found["basis"] is None:
+    paired = difference_interval(differences(runs, guesses), facts)
+    if paired["basis"] is None:
         return None
-    return {
-        "reference": round(score - found["delta"], 12),
-        **{key: found[key] for key in ("delta", "low", "high")},
-        "found": found["verdict"] == "better",
-    }
+    reference, low, high = round(score - paired["delta"], 12), paired["low"], paired["high"]
+    is_found = paired["verdict"] == "better"
+    if is_bounded(facts) and scores["low"][metric] is not None:
+        # By the interval that is printed beside the score, or the two could disagree.
+        low, high = scores["low"][metric] - reference, scores["high"][metric] - reference
+        is_found = low > 0
+    return {"reference": reference, "delta": paired["delta"], "low": low, "high": high, "found": is_found}

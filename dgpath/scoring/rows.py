@@ -30,9 +30,11 @@ def checked_rows(
     rows = pd.DataFrame({"id": cells.text("id")})
     if "x" in layout.columns:
         rows["id"] += "#" + cells.text("x") + "_" + cells.text("y")
-    for role, name in (("algo", "algo"), ("site", "holdout")):
-        if role in layout.columns:
-            rows[name] = cells.text(role)
+    if "algo" in layout.columns:
+        rows["algo"] = cells.text("algo")
+    # `predict` leaves the column empty where it was given no sites, which a manifest can then supply.
+    if "site" in layout.columns and (cells.text("site", optional=True) != "").any():
+        rows["holdout"] = cells.text("site")
     for role in ("fold", "patient", "slide"):
         if role in layout.columns:
             rows[role] = cells.text(role, optional=True)

@@ -30,7 +30,7 @@ def parse_tune(text: str) -> str:
     if method == "lora" and count > _MAX_RANK:
         raise InputError(f"--tune lora takes a rank up to {_MAX_RANK}, not {count}. Usual ranks are 4 to 16.")
     if method == "lora" and not find_spec("peft"):
-        raise InputError("--tune lora needs peft. Install dgpath's extra `hf`: pip install '.[hf]'.")
+        raise InputError("--tune lora needs peft. Run: pip install 'dgpath[hf]'")
     return f"{method}:{count}"
 
 

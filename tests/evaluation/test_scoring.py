@@ -138,6 +138,14 @@ def test_a_constant_guess_scores_chance_and_shows_no_signal(guess):
     assert [summary[arm]["signal"]["found"] for arm in ("erm", "masf")] == [True, False]
 
 
+@pytest.mark.parametrize("patients", [6, 9, 12, 30])
+def test_no_signal_is_said_exactly_where_the_printed_interval_reaches_chance(patients):
+    gains = {"worse": -1.0, "better": 1.0}
+    summary = scored(*fake_study(gains, sites=("a",), seeds=1, patients=patients))["summary"]
+    for arm in summary.values():
+        assert arm["signal"]["found"] == (arm["low"]["balanced_accuracy"] > 1 / 3)
+
+
 def test_guessing_the_class_of_many_small_sites_is_no_signal_by_accuracy():
     results, predictions, source = fake_study({}, seeds=1, patients=90, metric="accuracy")
     is_large = predictions["holdout"] == "north"

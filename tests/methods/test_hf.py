@@ -213,5 +213,5 @@ def test_a_missing_folder_and_a_missing_extra_are_named(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="neither a folder nor ORG/REPO"):
         HuggingFace(model=str(tmp_path / "absent"))
     monkeypatch.setattr(hf_config, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"need transformers.*extra `hf`"):
+    with pytest.raises(InputError, match=r"need transformers.*dgpath\[hf\]"):
         HuggingFace()

@@ -297,6 +297,14 @@ def test_other_tools_tables_take_their_sites_from_a_manifest(layout, arms, expec
         score(paths)
 
 
+def test_an_empty_site_column_as_predict_writes_it_is_filled_from_a_manifest(arms, expected, manifest):
+    tables = {arm: table.assign(site="") for arm, table in arms.items()}
+    found = score(tables, manifest=manifest)
+    assert numbers(found.comparisons) == pytest.approx(numbers(expected["comparisons"]))
+    with pytest.raises(InputError, match="--manifest or --clinical"):
+        score(tables)
+
+
 def test_slideflows_parquet_is_read(arms, expected, manifest, tmp_path):
     pytest.importorskip("pyarrow")
     as_slideflow(arms["erm"]).to_parquet(path := tmp_path / "erm.parquet.gzip", compression="gzip")

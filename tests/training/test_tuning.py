@@ -54,7 +54,7 @@ def test_anything_else_is_refused(text):
 
 def test_lora_names_the_missing_extra(monkeypatch):
     monkeypatch.setattr(tuning, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"peft.*extra `hf`"):
+    with pytest.raises(InputError, match=r"peft.*dgpath\[hf\]"):
         parse_tune("lora:4")
 
 

@@ -25,7 +25,7 @@ _OVERRULED = ("dtype", "torch_dtype", "transformers_version", "attn_implementati
 
 def require_transformers() -> None:
     if not find_spec("transformers"):
-        raise InputError("hf: backbones need transformers. Install dgpath's extra `hf`: pip install '.[hf]'.")
+        raise InputError("hf: backbones need transformers. Run: pip install 'dgpath[hf]'")
 
 
 def location(model: str) -> str:

@@ -11,9 +11,12 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dgpath.files import digest, write_json
+
+if TYPE_CHECKING:
+    from dgpath.bench.loading import Study
 
 _FILE = ".receipt"
 _VARIABLES = ("DGPATH_CACHE", "CUDA_VISIBLE_DEVICES", "PYTHONPATH", "HOME")
@@ -35,8 +38,11 @@ class Receipt:
                 return json.loads((self.out / "results.json").read_text(encoding="utf-8"))
         return None
 
-    def write(self, inputs: Iterable[str | Path]) -> None:
-        """``inputs`` are the data's and settings' files. Every loaded module and the outputs count too."""
+    def write(self, study: "Study") -> None:
+        """Record the study's input files, every loaded module and the outputs."""
+        inputs = _input_files(study)
+        if not inputs or study.options.out.resolve() != self.out:
+            return
         modules = (
             vars(module).get("__file__")
             for module in list(sys.modules.values())
@@ -50,6 +56,21 @@ class Receipt:
             write_json(
                 self.out / _FILE, {"command": self._key, "files": files, "state": digest(_states(files))}
             )
+
+
+def _input_files(study: "Study") -> list[str | Path]:
+    """Every file that the results depend on, where that is known: for a manifest of features."""
+    from dgpath.bench.checks import plugins_of
+    from dgpath.plugin.fingerprint import option_files
+    from dgpath.plugin.registry import registry
+
+    manifest, table = study.options.data, study.request.settings().section("table")
+    is_listed = study.cohort.kind == "features" and Path(manifest).is_file() and "root" not in table
+    if not is_listed or any(isinstance(extra, type) for extra in registry().extras):
+        return []
+    of_arms = [plugin for arm in study.arms for plugin in plugins_of(arm.recipe)]
+    named = [path for plugin in (study.protocol, *study.adapters, *of_arms) for path in option_files(plugin)]
+    return [manifest, table.get("clinical", ""), *study.cohort.items["path"], *named]
 
 
 def _states(paths: Iterable[str]) -> list[tuple[int, int, int]]:
