@@ -24,7 +24,6 @@ from dgpath.training.recipe import Recipe
 from dgpath.training.tuning import FROZEN, FULL
 from dgpath.training.weights import SCRATCH
 
-Name = tuple[str, str]
 _FIXES = {
     "pixels": "Add --frozen",
     "bags": "Choose another --aggregator",
@@ -201,7 +200,7 @@ def _unused_settings(study: Study) -> Iterator[str]:
             )
 
 
-def _idle(settings: Settings, used: set[Name], user: str) -> Iterator[str]:
+def _idle(settings: Settings, used: set[tuple[str, str]], user: str) -> Iterator[str]:
     for kind in KINDS:
         for name in registry().names(kind):
             if (kind, name) not in used and (options := settings.of_plugin(kind, name)):

@@ -74,7 +74,7 @@ def dry_run(request: Request, console: Console) -> None:
             plan = make_plan(study, tiler, study.options.out.resolve(), inputs=Path(scratch))
         waiting = describe_plan(console, plan)
         with console.status("Timing a few steps of each arm"):
-            stages, seconds = estimate(plan, waiting, Path(scratch), console)
+            stages, seconds = _estimate(plan, waiting, Path(scratch), console)
     _print_runs(console, plan, waiting, seconds)
     if waiting:
         tiling = Stage(study.store, tiler.untiled, tiler.seconds, tiler.bytes)
@@ -90,7 +90,7 @@ def dry_run(request: Request, console: Console) -> None:
     console.print(f"Dry run: nothing was written to {study.options.out}.", soft_wrap=True)
 
 
-def estimate(
+def _estimate(
     plan: Plan, waiting: list[Run], scratch: Path, console: Console
 ) -> tuple[dict[str, Stage], dict[Path, float]]:
     """The stages, and each run's seconds. An arm that fails is left out, with a warning."""

@@ -1,6 +1,7 @@
 """How a study shares out a machine."""
 
 import os
+import platform
 from pathlib import Path
 
 import psutil
@@ -42,6 +43,17 @@ def threads_per_job(options: StudyOptions, workers: int) -> int | None:
     if options.threads or options.executor == "slurm" or os.environ.get("OMP_NUM_THREADS"):
         return options.threads
     return max(1, available_cores() // workers)
+
+
+def describe_hardware(device: str) -> dict[str, object]:
+    """Of the machine that ran the command. Each run records its own device, precision and threads."""
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": torch.backends.cpu.get_cpu_capability(),
+        "cores": available_cores(),
+        "memory_gb": round(psutil.virtual_memory().total / 2**30, 1),
+        "gpu": torch.cuda.get_device_name() if device == "cuda" and torch.cuda.is_available() else None,
+    }
 
 
 def executor_for(request: Request, out: Path, workers: int, threads: int | None) -> Executor:

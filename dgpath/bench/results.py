@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import psutil
-import torch
 
 import dgpath
 from dgpath.adaptation.rehearsal import summarise_rehearsals
 from dgpath.bench.arms import BASELINE
 from dgpath.bench.jobs import Run
+from dgpath.bench.machine import describe_hardware
 from dgpath.bench.plan import Plan
 from dgpath.bench.run import PRETRAINED_EMBEDDINGS, RUN_FILE, RUN_FORMAT
 from dgpath.data.folds import Fold
@@ -22,7 +21,6 @@ from dgpath.data.splits import groups_of
 from dgpath.evaluation.scoring import score_study
 from dgpath.evaluation.studies import RESULTS_FORMAT
 from dgpath.evaluation.subgroups import parse_by
-from dgpath.executors.local import available_cores
 from dgpath.files import read_versioned_json
 from dgpath.spreadsheet import read_csv
 from dgpath.targets import TARGETS, Target
@@ -58,7 +56,7 @@ def collect(
         "config": _config(plan) | {"by": by},
         "versions": {"dgpath": dgpath.__version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in _PACKAGES},
-        "hardware": _hardware(plan),
+        "hardware": describe_hardware(plan.shared.device),
         "cohort": _cohort(plan, target),
         "holdouts": plan.holdouts,
         "folds": [
@@ -178,18 +176,6 @@ def _cohort(plan: Plan, target: Target) -> dict[str, Any]:
         "mpp": plan.runs[len(plan.arms) - 1].card.effective_mpp,
         "items": plan.shared.cohort_file.relative_to(plan.shared.out).as_posix(),
         "warnings": plan.warnings,
-    }
-
-
-def _hardware(plan: Plan) -> dict[str, Any]:
-    """Of the machine that ran the command. Each run records its own device, precision and threads."""
-    has_gpu = plan.shared.device == "cuda" and torch.cuda.is_available()
-    return {
-        "system": f"{platform.system()} {platform.machine()}",
-        "cpu": torch.backends.cpu.get_cpu_capability(),
-        "cores": available_cores(),
-        "memory_gb": round(psutil.virtual_memory().total / 2**30, 1),
-        "gpu": torch.cuda.get_device_name() if has_gpu else None,
     }
 
 
