@@ -23,7 +23,7 @@ peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 print(f"{{time.process_time() - start:.1f}} | {{peak:.2f}}")
 """
 SCORE = "import dgpath.scoring.run as run; run.score(sys.argv[1], sys.argv[2], report=False, quiet=True)"
-LIBRARIES = ("sklearn.metrics", "lifelines.utils", "torchsurv.metrics.cindex")
+LIBRARIES = ("sklearn.metrics", "torchsurv.metrics.cindex")
 
 
 def write_table(path, rows, classes, seeds):

@@ -1,7 +1,7 @@
 """Harrell's concordance within sites.
 
 Intervals need each row's own pairs, which neither lifelines nor torchsurv gives. Tests hold the total equal
-to both.
+to torchsurv's.
 """
 
 import numpy as np

@@ -31,6 +31,11 @@ def follow_up(seed, sizes=(60, 25, 8)):
     )
 
 
+def torchsurv_concordance(rows):
+    risk, time, event = (torch.tensor(rows[name].to_numpy()) for name in ("risk", "time", "event"))
+    return float(ConcordanceIndex()(risk, event.bool(), time))
+
+
 def scored(tables, **options):
     return json.loads(json.dumps(score(tables, quiet=True, **options).results, allow_nan=False))
 
@@ -41,8 +46,8 @@ def test_concordance_is_torchsurvs_at_each_site_weighted_by_its_pairs(seed):
     found = scored(table)
     summary, values, pairs = found["summary"]["model"], [], []
     for site, rows in table.groupby("site"):
-        risk, time, event = (torch.tensor(rows[name].to_numpy()) for name in ("risk", "time", "event"))
-        values.append(float(ConcordanceIndex()(risk, event.bool(), time)))
+        values.append(torchsurv_concordance(rows))
+        time, event = (rows[name].to_numpy() for name in ("time", "event"))
         outlives = (time[:, None] < time) | ((time[:, None] == time) & (event == 0))
         pairs.append(int(outlives[event == 1].sum()))
         assert summary["by_site"][site]["concordance"] == pytest.approx(values[-1])
@@ -55,15 +60,11 @@ def test_concordance_is_torchsurvs_at_each_site_weighted_by_its_pairs(seed):
     ) == pytest.approx(expected)
 
 
-def test_each_rows_pairs_are_those_that_lifelines_loses_without_it():
-    lifelines = pytest.importorskip("lifelines.utils")
+def test_each_rows_pairs_are_those_that_torchsurv_loses_without_it():
     table = follow_up(0, (30, 0, 0))
     tally = concordance_tally(*table[["time", "event", "risk"]].to_numpy().T, np.zeros(30, int))
     without = (tally.credit.sum() / 2 - tally.credit) / (tally.weight - tally.counts - tally.rival_counts)
-    rests = [table.drop(row) for row in table.index]
-    assert without == pytest.approx(
-        [lifelines.concordance_index(each["time"], -each["risk"], each["event"]) for each in rests]
-    )
+    assert without == pytest.approx([torchsurv_concordance(table.drop(row)) for row in table.index])
 
 
 @pytest.mark.filterwarnings("ignore:Ties in")
