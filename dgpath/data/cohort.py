@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from dgpath.data.wording import column_key, no_column
+from dgpath.data.wording import no_column, stands_for
 from dgpath.targets import TARGETS
 
 ItemKind = Literal["slides", "patches", "features"]
@@ -87,8 +87,8 @@ class Cohort:
             *((title, False, role) for role, title in self.titles.items() if role in self.items),
             *((role, False, role) for role in self.items),
         ]
-        fitting = [place for place in places if column_key(str(place[0])) == column_key(name)]
-        # Of `ER+` and `ER-`, the one that is spelt as asked.
+        fitting = [place for place in places if stands_for(name, str(place[0]))]
+        # The one that is spelt as asked comes first.
         fitting.sort(key=lambda place: str(place[0]).casefold() != name.strip().casefold())
         return fitting[0][1:] if fitting else None
 

@@ -10,7 +10,7 @@ from dgpath.data.cells import may_be_gap
 from dgpath.data.cleaning import map_distinct
 from dgpath.data.table_options import TableOptions
 from dgpath.data.tables import read_table, table_from_frame
-from dgpath.data.wording import column_key, quoted
+from dgpath.data.wording import column_key, quoted, title_for
 from dgpath.errors import InputError
 from dgpath.targets import TARGETS
 
@@ -66,7 +66,7 @@ def read_roles(
         if role not in _OUTCOMES or role in TARGETS[task].columns
     }
     keys = [key for role, each in usual.items() if role not in named or role == "patient" for key in each]
-    keys += [*taken, *named.get("time", "").split(",")]
+    keys += [*named.values(), *named.get("time", "").split(",")]
     keys = list(filter(None, keys))
     table = read_table(data, keys, others=True) if isinstance(data, Path) else table_from_frame(data, keys)
     header = table.attrs.pop("header")
@@ -77,13 +77,10 @@ def read_roles(
     if {"fileid", "caseid"} <= by_key.keys():
         table = table.apply(map_distinct, change=_undoubled)
 
-    def find(name: str) -> str | None:
-        return name if name in table else by_key.get(column_key(name))
-
     found = {}
     for role, each in ({only: usual[only]} if only else usual).items():
         if role in named:
-            found[role] = titles_named(role, named[role], find)
+            found[role] = titles_named(role, named[role], lambda name: title_for(name, table.columns))
             continue
         titles = [by_key[key] for key in each if key in by_key]
         if len(titles) > 1 and column_key(titles[0]) != role and role in (*_OUTCOMES, "site"):

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from dgpath.data.unpacking import PACKED_SUFFIXES, TEXT_SUFFIXES, check_is_text, open_unpacked
-from dgpath.data.wording import UNPRINTABLE, column_key
+from dgpath.data.wording import UNPRINTABLE, column_key, stands_for
 from dgpath.errors import InputError
 from dgpath.spreadsheet import unescape
 
@@ -215,7 +215,7 @@ def _collect(
     places: dict[str, int] = {}
     for place, title in enumerate(header):
         name = choice.wanted.get(column_key(title)) if choice.wanted else title
-        if name and places.setdefault(name, place) != place:
+        if name and stands_for(name, title) and places.setdefault(name, place) != place:
             raise InputError(f"{source} has two columns called '{title}'. Rename or delete one.")
     checked = set(places.values())
     if choice.others:

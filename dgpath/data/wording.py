@@ -1,7 +1,7 @@
 """Counts and examples for messages, and text that needs care."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from itertools import islice
 
@@ -25,6 +25,18 @@ def counted(number: int, noun: str) -> str:
 def column_key(name: str) -> str:
     """Equal for titles that differ only in letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold()) or name
+
+
+def stands_for(name: str, title: str) -> bool:
+    """Whether ``name`` asks for the column ``title``. ``ER`` may mean ``ER+``, but ``ER-`` never does."""
+    signs = {name.strip()[-1:], title.strip()[-1:]}
+    return column_key(name) == column_key(title) and signs != {"+", "-"}
+
+
+def title_for(name: str, titles: Iterable[str]) -> str | None:
+    """The title that is spelt as ``name``, or else the first that it stands for."""
+    fitting = [title for title in titles if stands_for(name, title)]
+    return name if name in fitting else next(iter(fitting), None)
 
 
 def did_you_mean(name: str, known: Collection[str]) -> str:

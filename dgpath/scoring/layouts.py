@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from dgpath.data.roles import USUAL_NAMES, usual_title
-from dgpath.data.wording import column_key, no_column, some
+from dgpath.data.wording import column_key, no_column, some, title_for
 from dgpath.errors import InputError
 
 # Titles by which a header is told from a title row above it.
@@ -46,7 +46,7 @@ def find_layout(titles: Sequence[str], named: Mapping[str, str], source: str) ->
         role: by_key[role] for role in ("id", "algo", "seed", "fold") if role in by_key
     }
     for role in ("site", "patient", "slide"):
-        title = by_key.get(column_key(named[role])) if role in named else _usual(role, titles, source)
+        title = title_for(named[role], titles) if role in named else _usual(role, titles, source)
         if title and title not in layout.probabilities.values() and title != layout.columns.get("label"):
             columns[role] = title
     if "holdout" in by_key and "site" not in named:
@@ -87,9 +87,9 @@ def _own(titles: Sequence[str], by_key: Mapping[str, str], label: str | None, so
         columns = {role: usual_title(role, titles) for role in ("time", "event")}
         task, optional = "survival", ("risk", "high_risk")
     elif probabilities or "predicted" in by_key:
-        if label and column_key(label) not in by_key:
+        columns = {"label": title_for(label, titles) if label else _usual("label", titles, source)}
+        if label and not columns["label"]:
             raise no_column(label, titles, f"--label-column, in {source}: ")
-        columns = {"label": by_key[column_key(label)] if label else _usual("label", titles, source)}
         task, optional = "classification" if probabilities else "regression", ("predicted", "source_mean")
     else:
         raise InputError(

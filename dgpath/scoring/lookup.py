@@ -12,7 +12,7 @@ from dgpath.data.clinical import tcga_patient
 from dgpath.data.discovery import stem_of
 from dgpath.data.roles import USUAL_NAMES, usual_title
 from dgpath.data.tables import read_table
-from dgpath.data.wording import column_key, counted, some
+from dgpath.data.wording import column_key, counted, some, title_for
 from dgpath.errors import InputError
 from dgpath.scoring.inputs import Input
 
@@ -31,10 +31,10 @@ class Lookup:
 def read_lookup(path: Path, named: Mapping[str, str]) -> Lookup:
     wanted = [*(name for role in _ROLES for name in USUAL_NAMES[role].split()), *named.values()]
     table = read_table(path, wanted, others=True)
-    by_key = {column_key(title): title for title in reversed(table.columns)}
-    titles = {"id": by_key.get("id")} | {role: usual_title(role, table.columns) for role in _ROLES}
+    titles = {role: usual_title(role, table.columns) for role in _ROLES}
+    titles["id"] = title_for("id", table.columns)
     for role, name in named.items():
-        titles[role] = by_key.get(column_key(name), None if role == "site" else titles[role])
+        titles[role] = title_for(name, table.columns) or (None if role == "site" else titles[role])
     return Lookup(str(path), {role: table[title] for role, title in titles.items() if title}, table)
 
 

@@ -139,3 +139,17 @@ def test_covariates_follow_items_that_a_program_replaces(table):
 def test_odd_columns_that_the_study_does_not_use_do_not_stop_it(table):
     cohort = load_cohort(table("path,label,site,note,note,", "a.svs,x,A,\x1b[2J,b,c"))
     assert cohort.covariates.to_dict("list") == {"note": ["\ufffd[2J"], "note (2)": ["b"]}
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_markers_sign_tells_its_columns_apart(table, loaded):
+    def labels(path, name):
+        return load_cohort(load_cohort(path) if loaded else path, label_column=name).items["label"].tolist()
+
+    both = table("path,site,label,ER+,ER-", "a.svs,north,x,yes,no", "b.svs,south,y,no,yes")
+    assert labels(both, "ER+") == ["yes", "no"]
+    assert labels(both, "er-") == ["no", "yes"]
+    one = table("path,site,label,ER+", "a.svs,north,x,yes", "b.svs,south,y,no")
+    assert labels(one, "er") == ["yes", "no"]
+    with pytest.raises(InputError, match="Did you mean 'ER\\+'"):
+        labels(one, "ER-")

@@ -431,3 +431,10 @@ def test_a_constant_guess_scores_chance_on_the_kidney_cohort():
     ).summary["model"]
     assert [summary[key]["balanced_accuracy"] for key in ("mean", "pooled")] == pytest.approx([1 / 3] * 2)
     assert not summary["signal"]["found"]
+
+
+def test_a_markers_sign_chooses_the_truth(tmp_path, arms):
+    rows = arms["erm"].rename(columns={"label": "ER-"})
+    rows.insert(0, "ER+", rows["ER-"].to_numpy()[::-1])
+    found = score(saved(rows, tmp_path / "erm.csv"), label_column="er-")
+    assert found.summary["erm"]["mean"] == score({"erm": arms["erm"]}).summary["erm"]["mean"]
