@@ -103,7 +103,8 @@ def content_keys(cohort: Cohort, cache: Path) -> dict[str, str]:
             keys[site] = record.read_text()
             continue
         files = paths[site].to_numpy(object)
-        with ThreadPoolExecutor(4) as pool:
+        # Patches are so small that threads would spend their time waiting for the GIL.
+        with ThreadPoolExecutor(1 if cohort.kind == "patches" else 4) as pool:
             keys[site] = digest(list(pool.map(_files_digest, np.array_split(files, 4))))
         if len(files) > _FEW_FILES or sum(map(os.path.getsize, files)) > _FEW_BYTES:
             with atomic_path(record) as partial:
