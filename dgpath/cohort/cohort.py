@@ -1,6 +1,6 @@
 """The cohort: who, where and which label. Every kind of input becomes one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -48,6 +48,7 @@ class Cohort:
     An optional ``split`` column (``train``, ``validation`` or ``test``) replaces the random split.
     ``settings`` are the study settings that suit this data, as in a study file; the user's own come first.
     ``left_out`` counts the rows of the user's table that are not among ``items``, and names nobody.
+    ``feature_titles`` name the columns that gave the features, where a table's own did.
     """
 
     name: str
@@ -60,6 +61,7 @@ class Cohort:
     covariates: pd.DataFrame = field(default_factory=pd.DataFrame)
     titles: Mapping[str, str] = field(default_factory=dict)
     left_out: list[LeftOut] = field(default_factory=list)
+    feature_titles: Sequence[str] = ()
     # The covariates and the items that they were last lined up with, which `dataclasses.replace` carries on.
     _lined_up: tuple[pd.DataFrame, pd.DataFrame] | None = field(default=None, repr=False, compare=False)
 

@@ -150,6 +150,7 @@ def _joined(table: Table, data: Any, cache: Path) -> RowFeatures:
             )
         places = join.their_rows - 1
     elif len(given.bags) == len(table.rows):
+        _refuse_shuffled(table, given.labels, source)
         places = pd.Series(np.arange(len(table.rows)), table.rows.index)
     else:
         raise InputError(
@@ -194,6 +195,19 @@ def _join_by_number(table: Table, numbers: dict[str, list[str]], source: str) ->
     return None
 
 
+def _refuse_shuffled(table: Table, labels: Sequence[str], source: str) -> None:
+    """Classes of the same sizes in other rows show that the two are in different orders, however coded."""
+    if "label" not in table.rows or len(labels) != len(table.rows):
+        return
+    ours = table.rows["label"].tolist()
+    sizes, their_sizes = (sorted(Counter(each).values()) for each in (ours, labels))
+    if sizes == their_sizes and len(set(zip(ours, labels, strict=True))) > len(sizes):
+        raise InputError(
+            f"{source} has the labels of {table.source} in another order, so their rows cannot be matched by "
+            "position. Save the slides' ids with the features, or put both in one order."
+        )
+
+
 def _find_join(table: Table, ids: dict[str, list[str]], source: str) -> Join | None:
     columns = pd.DataFrame(ids, dtype=object).rename(lambda place: place + 1)
     titles = {id_role(title) or "id": title for title in reversed(ids)}
@@ -221,6 +235,17 @@ def _plain(title: str) -> str:
 def title_order(title: str) -> list[str]:
     """The key by which columns of features are sorted: ``feat_2`` comes before ``feat_10``."""
     return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", _plain(title))]
+
+
+def require_same_titles(titles: Sequence[str], trained_on: Sequence[str]) -> None:
+    """Refuse other columns than a model's own. Features from a file or an array have no titles to compare."""
+    plain = set(map(_plain, titles))
+    if titles and (lacking := [title for title in trained_on if _plain(title) not in plain]):
+        raise InputError(
+            f"The model was trained on the columns {some(lacking)}, which are not among these: "
+            f"{some(titles)}. Choose its columns with --feature-columns. If these are the same features, "
+            "give them its titles."
+        )
 
 
 def _write_bags(bags: Sequence[np.ndarray], encoder: str, parent: Path) -> list[str]:

@@ -60,7 +60,8 @@ def read_manifest(
     paths = features.write_files(rows["id"]) if given else _find_files(cohort, data, options)
     mpp = _resolutions(rows["mpp"], table.source) if "mpp" in rows else np.nan
     rows = rows.assign(path=np.array(paths, dtype=object), mpp=mpp)
-    return replace(cohort, items=rows, covariates=cohort.covariates.copy(deep=False))
+    covariates, titles = cohort.covariates.copy(deep=False), features.titles if given else ()
+    return replace(cohort, items=rows, covariates=covariates, feature_titles=titles)
 
 
 def refine_cohort(cohort: Cohort, options: TableOptions, labelled: bool) -> Cohort:
@@ -112,6 +113,7 @@ def with_features(cohort: Cohort, given: GivenFeatures) -> Cohort:
         kind="features",
         items=items.reset_index(drop=True),
         covariates=table.others.reset_index(drop=True),
+        feature_titles=features.titles,
     )
 
 

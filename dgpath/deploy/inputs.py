@@ -11,6 +11,7 @@ import pandas as pd
 from rich.console import Console
 
 from dgpath.cohort.cohort import Cohort, ItemKind, LeftOut
+from dgpath.cohort.feature_table import require_same_titles
 from dgpath.cohort.loading import load_cohort
 from dgpath.cohort.patch_files import common_size, spread_sample
 from dgpath.cohort.patients import patients_of
@@ -134,6 +135,7 @@ def find_inputs(job: Deployment, data: Any, *, with_labels: bool = True) -> Inpu
         raise InputError(
             f"This model was trained on {wanted}, but the input holds {given}. Give it {wanted}."
         )
+    require_same_titles(cohort.feature_titles, card.feature_titles)
     if cohort.kind != "slides" and (flags := list(job.user.get("tile", {}))):
         raise InputError(
             f"The tiling option {flags[0]} is for slides, but the input holds {cohort.kind}. "

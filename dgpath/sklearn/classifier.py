@@ -111,7 +111,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         )
         check_sites(arm, len(model.card.domains or ()), "As small sites count as one")
         summarise(model, trained_on, unseen)
-        model.card = replace(model.card, encoder=self.encoder)
+        titles = list(getattr(self, "feature_names_in_", ()))
+        model.card = replace(model.card, encoder=self.encoder, feature_titles=titles)
         self.classes_, self.model_ = classes, model
         return self
 
@@ -128,7 +129,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def save(self, folder: str | Path) -> None:
         """Write the model for ``dgpath predict``. It takes features as `fit` got them, after any Pipeline."""
         check_is_fitted(self)
-        titles = list(getattr(self, "feature_names_in_", ()))
+        titles = self.model_.card.feature_titles
         if titles != (expected := sorted(titles, key=title_order)):
             raise InputError(
                 f"It was fitted on the columns {some(titles)}, but `dgpath predict` would read them as "

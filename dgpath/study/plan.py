@@ -211,6 +211,7 @@ class _RunMaker:
             "domains": sorted(set(fold.domains[is_training])),
             "labels": design.labels,
             "encoder": design.encoder,
+            "feature_titles": list(cohort.feature_titles),
             "mpp": float(np.median(mpps)) if len(mpps) else None,
             "tiling": design.tiling.options | {"max_patches": most} if cohort.kind == "slides" else None,
             "synthetic": cohort.synthetic,

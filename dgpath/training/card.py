@@ -22,7 +22,8 @@ class ModelCard:
     A model of imported features has no ``backbone`` or ``geometry``. ``feature_width`` is set where
     training saw features, frozen or imported. ``mpp`` is the patches' resolution before any resize.
     ``classes`` name the target's outputs, and ``domains`` are what the ``sites`` trained as. ``encoder`` is
-    the name that imported features give theirs, and ``predicts`` is the title of the label's column.
+    the name that imported features give theirs. ``predicts`` is the title of the label's column, and
+    ``feature_titles`` are those of the features, where they were a table's columns.
     ``calibration`` has the ``slope`` and ``offsets`` of the logits, and ``members`` is an ensemble's size.
     A new field needs a default that describes the models saved before it.
     """
@@ -47,6 +48,7 @@ class ModelCard:
     tune: str | None = None
     encoder: str | None = None
     predicts: str | None = None
+    feature_titles: list[str] = field(default_factory=list)
     calibration: Spec | None = None
     members: int = 1
     adapters: list[Spec] = field(default_factory=list)

@@ -57,6 +57,34 @@ def test_inspect_explain_and_adapt(cli, way):
     np.testing.assert_allclose(others, [first, first], atol=1e-3)
 
 
+def test_a_model_of_columns_takes_only_those_columns():
+    table = TABLE.join(pd.DataFrame(X).add_prefix("uni_")).join(pd.DataFrame(-X).add_prefix("conch_"))
+    quick = {"holdout": "C", "seeds": 1, "workers": 1, "report": False, "quiet": True}
+    dgpath.run_study(table, "erm", feature_columns="uni_*", final=True, out="study", **quick)
+    Classifier("erm").fit(table.filter(like="uni_"), LABELS).save("fitted")
+    for model in ("study/final/erm", "fitted"):
+        with pytest.raises(
+            dgpath.InputError, match=r"trained on the columns uni_0.*not among these: conch_0"
+        ):
+            dgpath.predict(model, table, feature_columns="conch_*", out="refused", quiet=True)
+    unlabelled, model = table.drop(columns="label"), "study/final/erm"
+    dgpath.predict(model, unlabelled.rename(columns=str.upper), feature_columns="uni_*", out="a", quiet=True)
+    dgpath.predict(model, unlabelled[["slide"]], features=X, out="b", quiet=True)
+    np.testing.assert_allclose(
+        *(pd.read_csv(f"{out}/predictions.csv")["p_tumour"] for out in "ab"), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("labels", [LABELS, (LABELS == "tumour").astype(int)])
+def test_rows_are_not_matched_by_position_where_the_files_labels_show_another_order(labels):
+    order = np.random.default_rng(0).permutation(len(X))
+    np.savez("in_order.npz", features=X, labels=labels)
+    np.savez("shuffled.npz", features=X[order], labels=labels[order])
+    assert len(dgpath.load_cohort("slides.csv", features="in_order.npz").items) == len(X)
+    with pytest.raises(dgpath.InputError, match=r"labels of slides\.csv in another order"):
+        dgpath.load_cohort("slides.csv", features="shuffled.npz")
+
+
 def test_a_suites_tasks_each_have_their_own(tmp_path, monkeypatch):
     (tmp_path / "suite.toml").write_text(
         '[tasks.file]\ndata = "slides.csv"\ntable.features = "all.npz"\n'

@@ -21,6 +21,7 @@ _ID_TITLES = {
     "id": r"(id|name|path|key|sample([ _-]?id)?|obs_name)s?",
     "patient": r"(patient|case|subject|submitter)s?[ _-]?(id)?s?",
 }
+_LABEL_TITLES = ("label", "labels", "y", "target", "targets")
 _DISTINCT_SHARE = 0.8  # A few repeated or missing ids must not have the rows go by position.
 
 _Columns = dict[str, list[str]]
@@ -30,13 +31,14 @@ class CohortFeatures(NamedTuple):
     """``bags`` has float32 (tiles, width) for each row of the file. ``encoder`` is empty if it names none.
 
     ``ids`` has each column that names those rows, the likeliest first. ``numbers`` has the other columns of
-    distinct whole numbers, which may be ids or may be counts.
+    distinct whole numbers, which may be ids or may be counts. ``labels`` are those that the file states.
     """
 
     bags: list[np.ndarray]
     ids: _Columns
     numbers: _Columns
     encoder: str
+    labels: Sequence[str] = ()
 
 
 def read_cohort_features(path: str | Path) -> CohortFeatures:
@@ -54,7 +56,8 @@ def read_cohort_features(path: str | Path) -> CohortFeatures:
     with reading(path, fix=""):
         contents = _parquet(path) if path.lower().endswith(".parquet") else reader_of(path).contents(path)
         features, ids, numbers = _features_and_ids(contents)
-    return CohortFeatures(_named_bags(features, path, ids), ids, numbers, stated_encoder(contents))
+    bags = _named_bags(features, path, ids)
+    return CohortFeatures(bags, ids, numbers, stated_encoder(contents), _labels_among(contents))
 
 
 def features_in_memory(given: Any) -> CohortFeatures:
@@ -182,6 +185,13 @@ def _ids_among(columns: Mapping[str, Any], rows: int) -> tuple[_Columns, _Column
         elif are_distinct and len(texts) == rows and all(text.isdecimal() for text in texts if text):
             numbers[title] = texts
     return ids, numbers
+
+
+def _labels_among(contents: Mapping[str, Any]) -> list[str]:
+    for title, column in contents.items():
+        if title.casefold() in _LABEL_TITLES and _is_column(column):
+            return list(map(_as_text, np.asarray(column, object).ravel().tolist()))
+    return []
 
 
 def _is_column(value: Any) -> bool:
