@@ -157,13 +157,14 @@ def test_nystrom_attention_is_exact_where_tokens_come_in_as_many_kinds_as_landma
 def test_transmil_is_two_whole_layers_around_three_convolutions():
     module, bag = built("transmil", landmarks=64), bag_of(7)
     tokens = torch.cat([module.token, module.embed(bag.features[:, [0, 1, 2, 3, 4, 5, 6, 0, 1]])], 1)
-    tokens = tokens + module.first(tokens)
+    tokens = tokens + module.first(tokens[0], [10])
     image = tokens[:, 1:].mT.reshape(1, 6, 3, 3)
     image = image + sum(
         F.conv2d(image, each.weight, each.bias, padding="same", groups=6) for each in module.positions
     )
     tokens = torch.cat([tokens[:, :1], image.flatten(2).mT], 1)
-    torch.testing.assert_close(module(bag).features, module.norm(tokens + module.second(tokens))[:, 0])
+    tokens = tokens + module.second(tokens[0], [10])
+    torch.testing.assert_close(module(bag).features, module.norm(tokens)[:, 0])
 
 
 def test_transmil_takes_tiles_by_their_place_and_not_by_the_files_order():

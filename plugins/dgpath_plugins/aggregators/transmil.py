@@ -1,3 +1,4 @@
+from itertools import groupby
 from typing import Any, cast
 
 import torch
@@ -5,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dgpath import Bag, BagModule, BagPooling, InputError, Pooled, option
+from dgpath_plugins.aggregators._attention import QuickDropout, softmax_over_tiles
 
 _INVERSE_STEPS = 6
 
@@ -49,32 +51,36 @@ class TileTransformer(BagModule):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, bag: Bag) -> Pooled:
-        counts, order = bag.mask.sum(1).clamp(min=1), _row_by_row(bag)
+        """Slides differ in size, so their tokens pass the linear layers as one list, without padding."""
+        counts = bag.mask.sum(1).clamp(min=1)
         sides = counts.double().sqrt().ceil().long()
-        features = bag.features.new_zeros(len(counts), self.width)
-        attention = bag.features.new_zeros(bag.mask.shape)
-        for side in sides.unique().tolist():  # Slides that fill the same square go through together.
-            slides = (sides == side).nonzero()
-            tiles = order[slides, torch.arange(side**2, device=slides.device) % counts[slides]]
-            pooled, weights = self._transform(bag.features[slides, tiles], side)
-            features[slides[:, 0]] = pooled.to(features.dtype)
-            attention.index_put_((slides, tiles), weights.detach().to(attention.dtype), accumulate=True)
-        return Pooled(features, attention / attention.sum(1, keepdim=True))
+        steps = torch.arange(int(sides.max()), device=sides.device)
+        is_inside = steps < sides[:, None]
+        in_square = (is_inside[:, :, None] & is_inside[:, None]).flatten(1)
+        places = (steps[:, None] * sides[:, None, None] + steps).flatten(1)
+        tiles = _row_by_row(bag).gather(1, places % counts[:, None])
+        slides = torch.arange(len(tiles), device=tiles.device)[:, None].expand_as(tiles)
+        embeddings = self.embed(bag.features[slides[in_square], tiles[in_square]])
 
-    def _transform(self, tiles: Tensor, side: int) -> tuple[Tensor, Tensor]:
-        """Tiles (N, side², D) to the class token (N, width) and its attention to them (N, side²)."""
-        tokens = torch.cat([self.token.expand(len(tiles), 1, -1), self.embed(tiles)], 1)
-        tokens = tokens + self.first(tokens)
-        image = tokens[:, 1:].unflatten(1, (side, side)).permute(0, 3, 1, 2)
+        lengths = sides.square().tolist()
+        tokens = torch.cat([each for own in embeddings.split(lengths) for each in (self.token[0], own)])
+        tokens = tokens + self.first(tokens, [1 + length for length in lengths])
+        is_token = F.pad(in_square, (1, 0), value=True)
+        tokens = tokens.new_zeros(*is_token.shape, self.width).index_put((is_token,), tokens)
+        tokens = torch.cat([tokens[:, :1], self._with_positions(tokens[:, 1:], len(steps))], 1)
+        update, weights = self.second.of_class_token(tokens, is_token)
+
+        attention = weights.new_zeros(bag.mask.shape).scatter_add(1, tiles, weights[:, 1:].detach())
+        return Pooled(self.norm(tokens[:, 0] + update), attention / attention.sum(1, keepdim=True))
+
+    def _with_positions(self, tokens: Tensor, side: int) -> Tensor:
+        """(N, side², width). A smaller square is framed by zeros, as the convolution's padding would be."""
+        image = tokens.unflatten(1, (side, side)).permute(0, 3, 1, 2)
         # The sum of three convolutions is one convolution with the sum of their kernels.
         wide, middle, narrow = cast("list[Any]", self.positions)
         kernel = wide.weight + F.pad(middle.weight, [1] * 4) + F.pad(narrow.weight, [2] * 4)
-        image = image + F.conv2d(
-            image, kernel, wide.bias + middle.bias + narrow.bias, padding=3, groups=self.width
-        )
-        tokens = torch.cat([tokens[:, :1], image.flatten(2).mT], 1)
-        update, weights = self.second.of_class_token(tokens)
-        return self.norm(tokens[:, 0] + update), weights[:, 1:]
+        bias = wide.bias + middle.bias + narrow.bias
+        return tokens + F.conv2d(image, kernel, bias, padding=3, groups=self.width).flatten(2).mT
 
 
 class SelfAttention(nn.Module):
@@ -83,35 +89,38 @@ class SelfAttention(nn.Module):
         self._heads, self._landmarks = options.heads, options.landmarks
         self.norm = nn.LayerNorm(width)
         self.queries, self.keys, self.values = (nn.Linear(width, width, bias=False) for _ in range(3))
-        self.merge = nn.Sequential(nn.Linear(width, width), nn.Dropout(options.dropout))
+        self.merge = nn.Sequential(nn.Linear(width, width), QuickDropout(options.dropout))
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """(N, tokens, width) to the same. For few tokens, exact attention is cheaper than Nyström's."""
+    def forward(self, tokens: Tensor, lengths: list[int]) -> Tensor:
+        """(tokens, width) to the same. They come slide after slide, and ``lengths`` counts each slide's."""
         tokens = self.norm(tokens)
-        queries, keys, values = (self._split(each(tokens)) for each in (self.queries, self.keys, self.values))
-        if tokens.shape[1] <= 2 * self._landmarks:
-            mixed = _weights(queries, keys) @ values
-        else:
-            mixed = nystrom_attention(queries, keys, values, self._landmarks)
-        return self.merge(mixed.transpose(1, 2).flatten(2))
+        # Neighbours of one length go through together. Large slides are all cut to one length in training.
+        shapes = [(len(list(run)), length) for length, run in groupby(lengths)]
+        sizes = [slides * length for slides, length in shapes]
+        parts = (each(tokens).split(sizes) for each in (self.queries, self.keys, self.values))
+        return self.merge(torch.cat([self._mix(*run) for run in zip(shapes, *parts, strict=True)]))
 
-    def of_class_token(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The first token's output (N, width), and its weights (N, tokens) averaged over the heads."""
+    def of_class_token(self, tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """From (N, tokens, width): the first token's output (N, width), and its heads' mean weights."""
         tokens = self.norm(tokens)
-        query = self._split(self.queries(tokens[:, :1]))[:, :, 0]
+        query = self.queries(tokens[:, 0]).unflatten(-1, (self._heads, -1))
         to_keys, to_values = (
             each.weight.unflatten(0, (self._heads, -1)) for each in (self.keys, self.values)
         )
         # With one query, both layers can act on one vector a head, and not on every token.
-        weights = (
-            torch.einsum("nhs,hsw->nhw", query * query.shape[-1] ** -0.5, to_keys) @ tokens.mT
-        ).softmax(-1)
-        return self.merge(torch.einsum("nhw,hsw->nhs", weights @ tokens, to_values).flatten(1)), weights.mean(
-            1
-        )
+        scores = tokens @ torch.einsum("nhs,hsw->nwh", query * query.shape[-1] ** -0.5, to_keys)
+        weights = softmax_over_tiles(scores, mask)
+        mixed = torch.einsum("nhw,hsw->nhs", weights.mT @ tokens, to_values)
+        return self.merge(mixed.flatten(1)), weights.mean(-1)
 
-    def _split(self, tokens: Tensor) -> Tensor:
-        return tokens.unflatten(-1, (self._heads, -1)).transpose(1, 2)
+    def _mix(self, shape: tuple[int, int], *parts: Tensor) -> Tensor:
+        """For few tokens, exact attention is cheaper than Nyström's."""
+        queries, keys, values = (each.view(*shape, self._heads, -1).transpose(1, 2) for each in parts)
+        if keys.shape[2] <= 2 * self._landmarks:
+            mixed = F.scaled_dot_product_attention(queries, keys, values)
+        else:
+            mixed = nystrom_attention(queries, keys, values, self._landmarks)
+        return mixed.transpose(1, 2).reshape(parts[0].shape)
 
 
 def nystrom_attention(queries: Tensor, keys: Tensor, values: Tensor, landmarks: int) -> Tensor:
