@@ -36,9 +36,10 @@ class KeptFeatures:
         features = np.empty((len(items), self._files.width), np.float32)
         for start, end in pairwise([*np.flatnonzero(np.diff(items, prepend=-1)).tolist(), len(items)]):
             if self._stays[item := int(items[start])]:
-                features[start:end] = self._whole(item)[offsets[start:end]]
+                # Under its default mode, `take` would fill a buffer first.
+                self._whole(item).take(offsets[start:end], axis=0, out=features[start:end], mode="clip")
             else:
-                features[start:end] = self._files.read(items[start:end], offsets[start:end])
+                self._files.read(items[start:end], offsets[start:end], features[start:end])
         return features
 
     def _whole(self, item: int) -> np.ndarray:

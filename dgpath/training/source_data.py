@@ -141,7 +141,7 @@ class SourceData:
         if isinstance(scaler, FeatureScaler):
             scaler.fit(rows)
             # Bags are standardised as they are read, on the host.
-            self._scale, self._shift = (1 / scaler.std).cpu(), (-scaler.mean / scaler.std).cpu()
+            self._mean, self._scale = scaler.mean.cpu().numpy(), (1 / scaler.std).cpu().numpy()
         else:
             self._runtime.reseed(self._seed, "fit pooling")
             scaler.fit(rows, rows.new_tensor(sample.labels, dtype=torch.int64))
@@ -195,10 +195,11 @@ class SourceData:
             units, rng, model.bag_size, augmented=augmented, coordinates=model.uses_coordinates
         )
         if model.bag_size and model.scaler:
-            # A batch of real bags has 150 MB, so it is standardised in place, and its padding is skipped.
-            for bag, count in zip(torch.from_numpy(samples), units.counts.tolist(), strict=True):
+            # NumPy standardises the tiles in place, since torch would start threads that slow training's.
+            for bag, count in zip(samples, units.counts.tolist(), strict=True):
                 tiles = bag[:count, : model.sample_width]
-                torch.addcmul(self._shift, tiles, self._scale, out=tiles)
+                tiles -= self._mean
+                tiles *= self._scale
         return self._staged(units, samples)
 
     def _staged(self, units: Units, samples: np.ndarray) -> _Staged:

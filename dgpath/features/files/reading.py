@@ -98,12 +98,12 @@ class FeatureFiles:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _local=threading.local())
 
-    def read(self, items: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    def read(self, items: np.ndarray, offsets: np.ndarray, into: np.ndarray | None = None) -> np.ndarray:
         """float32 (N, width). It is quickest where each file's rows come together, in ascending order."""
         items, offsets = np.asarray(items), np.asarray(offsets, dtype=np.int64)
         if ((offsets < 0) | (offsets >= self.counts[items])).any():
             raise IndexError("An offset lies outside its feature file.")
-        features = np.empty((len(items), self.width), dtype=np.float32)
+        features = np.empty((len(items), self.width), np.float32) if into is None else into
         order = np.lexsort((offsets, items))
         cuts = np.flatnonzero(np.diff(items[order], prepend=-1, append=-1)).tolist()
         with np.errstate(over="ignore", invalid="ignore"):  # Such values are named below.
