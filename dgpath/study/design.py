@@ -93,9 +93,17 @@ class Design:
 
     def target_of(self, sources: pd.DataFrame) -> Target:
         target = TARGETS[self.cohort.task].of(sources)
-        if isinstance(target, Classification) and self.positive in target.classes:
-            return replace(target, positive=self.positive)
-        return target
+        if not (isinstance(target, Classification) and self.positive in target.classes):
+            return target
+        if self.options.positive is None and self.rule != ThresholdRule():
+            # Otherwise the labels of a held-out site would decide which class the threshold is for.
+            own = positive_class(sources["label"].value_counts().to_dict())
+            if own != self.positive:
+                raise InputError(
+                    f"Which class is the rarer, {own} or {self.positive}, depends on the site that is held "
+                    "out. Name the class that --threshold is for with --positive."
+                )
+        return replace(target, positive=self.positive)
 
     def named_sites(self) -> list[str]:
         """The sites that the user asked to hold out. An unknown one is refused."""
