@@ -20,8 +20,9 @@ import pandas as pd
 from memory import bench
 
 WIDTH, FEWEST_TILES, MOST_TILES = 1536, 1_000, 20_000
-BAGS, TILES, HIDDEN = 48, 512, 256  # What dgpath trains on by default.
-WARM_UP, TIMED = 3, 7
+BAGS, TILES, HIDDEN = 16, 512, 256  # What dgpath trains on by default.
+EARLIER_BAGS = 48
+WARM_UP, TIMED, ROUNDS = 4, 9, 2
 ONE_RUN = "--algo", "erm", "--holdout", "site0", "--seeds", "1", "--min-site-size", "0"
 
 
@@ -41,30 +42,27 @@ def write_cohort(folder: Path, slides: int, dtype: str) -> Path:
 
 
 def steps(manifest: Path, before: Path | None) -> None:
-    """Each trainer runs in a process of its own, and all keep freed memory as the dgpath command does."""
-    table = pd.read_csv(manifest)
-    table.assign(site=[f"site{number // 2 % 30}" for number in table.index]).to_csv(
-        manifest.with_name("30-sites.csv"), index=False
-    )
-    trainers = {"dgpath": ("all.csv", None)}
+    """The trainers take turns, each in a process of its own that keeps freed memory as dgpath's does."""
+    trainers: dict[str, tuple[str, int, Path | None]] = {"dgpath": (manifest.name, BAGS, None)}
     if before:
-        trainers["the earlier dgpath"] = "all.csv", before
-        # Its batch held a bag of every site and class, which is 58 here.
-        trainers["the earlier dgpath, with 30 sites"] = "30-sites.csv", before
+        trainers["the earlier dgpath"] = manifest.name, EARLIER_BAGS, before
+        trainers["dgpath, with the earlier one's batch"] = manifest.name, EARLIER_BAGS, None
     if find_spec("torchmil"):
-        trainers["torchmil, reading the same rows"] = "torchmil", None
-        trainers["torchmil, on one batch in memory"] = "resident", None
-    seconds = {}
-    for name, (trainer, source) in trainers.items():
+        trainers["torchmil, reading the same rows"] = "torchmil", BAGS, None
+        trainers["torchmil, on one batch in memory"] = "resident", BAGS, None
+    seconds = dict.fromkeys(trainers, float("inf"))
+    for name, (trainer, bags, source) in list(trainers.items()) * ROUNDS:
         environment = os.environ | {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_MAX_": "0"}
         if source:
             environment["PYTHONPATH"] = f"{source}{os.pathsep}{source / 'plugins'}"
-        command = [sys.executable, __file__, "--child", trainer, "--scratch", str(manifest.parent)]
-        seconds[name] = float(subprocess.check_output(command, env=environment).split()[-1])
-        print(f"A step of {name}: {seconds[name]:.3f} s ({seconds[name] / seconds['dgpath']:.2f}× dgpath's)")
+        command = [sys.executable, __file__, "--child", trainer, str(bags), "--scratch", str(manifest.parent)]
+        output = subprocess.check_output(command, env=environment)
+        seconds[name] = min(seconds[name], float(output.split()[-1]))
+    for name, own in seconds.items():
+        print(f"A step of {name}: {own:.3f} s ({own / seconds['dgpath']:.2f}× dgpath's)")
 
 
-def time_steps(trainer: str, folder: Path) -> None:
+def time_steps(trainer: str, bags: str, folder: Path) -> None:
     """Print the median time from one update of the weights to the next, and end the process.
 
     ``trainer`` is a manifest for dgpath to train on, or else ``torchmil`` or ``resident``.
@@ -85,7 +83,7 @@ def time_steps(trainer: str, folder: Path) -> None:
         return
     out = tempfile.mkdtemp(dir=folder)
     sys.argv = ["dgpath", "bench", "--data", str(folder / trainer), *ONE_RUN, "--aggregator", "abmil"]
-    sys.argv += ["--workers", "1", "--out", f"{out}/study", "--cache", f"{out}/cache"]
+    sys.argv += ["--batch-size", bags, "--workers", "1", "--out", f"{out}/study", "--cache", f"{out}/cache"]
     runpy.run_module("dgpath", run_name="__main__")
 
 
@@ -108,11 +106,11 @@ def train_torchmil(folder: Path, *, is_resident: bool) -> None:
         optimizer.step()
 
 
-def studies(manifest: Path, abmil_steps: int) -> None:
+def studies(manifest: Path) -> None:
     """One fold and seed of ERM with an empty cache, on a tenth of the slides and on all."""
     table, folder = pd.read_csv(manifest), manifest.parent
     table[: len(table) // 10].to_csv(folder / "tenth.csv", index=False)
-    for name, flags in {"pooled": (), "abmil": ("--aggregator", "abmil", "--steps", abmil_steps)}.items():
+    for name, flags in {"pooled": (), "abmil": ("--aggregator", "abmil")}.items():
         costs = []
         for data in (folder / "tenth.csv", manifest):
             out = Path(tempfile.mkdtemp(dir=folder))
@@ -131,21 +129,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slides", type=int, default=1000)
     parser.add_argument("--dtype", choices=("float32", "float16"), default="float32")
-    parser.add_argument("--steps", type=int, default=1000, help="of the abmil studies")
     parser.add_argument("--before", type=Path, help="a checkout of the earlier release")
     parser.add_argument("--only", choices=("steps", "studies"))
     parser.add_argument("--scratch", type=Path, help="a folder with room for the slides")
-    parser.add_argument("--child", help=argparse.SUPPRESS)
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        time_steps(args.child, args.scratch)
+        time_steps(*args.child, args.scratch)
         return
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
         manifest = write_cohort(Path(folder).resolve(), args.slides, args.dtype)
         if args.only != "studies":
             steps(manifest, args.before and args.before.resolve())
         if args.only != "steps":
-            studies(manifest, args.steps)
+            studies(manifest)
 
 
 if __name__ == "__main__":
