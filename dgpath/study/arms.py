@@ -20,7 +20,7 @@ from dgpath.plugin.settings import Settings, Tree, merge
 from dgpath.seeding import derive_seed
 from dgpath.study.options import StudyOptions, listed
 from dgpath.study.request import Request, as_tree
-from dgpath.training.aggregator import FeaturePooling
+from dgpath.training.aggregator import BagPooling, FeaturePooling
 from dgpath.training.algorithm import StepAlgorithm
 from dgpath.training.options import TrainOptions
 from dgpath.training.recipe import Recipe
@@ -39,6 +39,8 @@ _POOLED: dict[str, Any] = {
 }
 # Up to this width the problem is well enough conditioned to be solved in fewer, longer steps.
 _NARROW_WIDTH, _NARROW = 256, {"train.steps": 70, "train.lr": 0.07}
+# A sample is a whole slide of hundreds of tiles, and attention overfits a cohort within a few epochs.
+_BAGS = {"train.steps": 400, "train.batch_size": 16}
 
 Ranges = dict[tuple[Any, ...], Uniform | Choice]
 
@@ -155,10 +157,12 @@ def resolve_arms(request: Request, names: list[str], data: DataTraits) -> list[A
         images = (
             None if matched.recipe == plain.recipe else (matched.recipe.transforms, matched.recipe.augment)
         )
-        traits[name] = ArmTraits(BASELINE if arms[name].recipe == matched.recipe else name, parts, images)
-        missing.append((name, plain, ArmTraits(BASELINE, parts)))
+        # An arm that names the default aggregator has the same network as one that names none.
+        network = parts._replace(aggregator=plain.recipe.aggregator["name"])
+        traits[name] = ArmTraits(BASELINE if arms[name].recipe == matched.recipe else name, network, images)
+        missing.append((name, plain, ArmTraits(BASELINE, network)))
         if options.matched_baselines:
-            missing.append((name, matched, ArmTraits(BASELINE, parts, images)))
+            missing.append((name, matched, ArmTraits(BASELINE, network, images)))
     for wanted_by, twin, twin_traits in missing:
         if twin_traits not in traits.values():
             name = f"{twin.name} (as {wanted_by})" if twin.name in arms else twin.name
@@ -198,6 +202,8 @@ def _make_arm(request: Request, data: DataTraits, name: str, formula: str, own: 
         request = request.for_dataset(merge(request.dataset, _POOLED))  # The dataset's are for pixels.
     elif is_pooled:
         request = request.with_defaults(_POOLED | (_NARROW if data.is_narrow else {}))
+    elif issubclass(pooling, BagPooling):
+        request = request.with_defaults(_BAGS)
     settings = request.settings(cls.defaults, own)
     options, chosen = settings.build(StudyOptions), request.chosen(own)
     backbone = create_backbone(parts.backbone, settings) if parts.backbone else None

@@ -17,7 +17,7 @@ from dgpath.training.model import Model, Scored, SlideScore
 
 ROW_COLUMNS = ["id", "patient", "slide"]
 _MOST_UNITS = 4096
-_LEAST_PATCHES, _LEAST_PER_SLIDE = 256, 8
+_LEAST_SAMPLES, _LEAST_PER_SLIDE = 256, 8
 
 
 @dataclass(frozen=True)
@@ -97,9 +97,12 @@ def score_sample(model: Model, opened: OpenRows, purpose: str) -> tuple[pd.DataF
     """As `score_rows`, with descriptors, for a random sample that costs little beside training."""
     rows, rng = scored_rows(model, opened), stream(model.card.seed, purpose)
     most_units, most_each = _MOST_UNITS, int(rows["count"].max())
-    if not model.card.feature_width:
+    trained = model.options.steps * model.options.batch_size
+    if model.bag_size:
+        most_units = int(np.clip(trained // 16, _LEAST_SAMPLES, _MOST_UNITS))  # Each is a whole slide.
+    elif not model.card.feature_width:
         # Patches pass through the backbone, so their number follows that which training took.
-        budget = np.clip(model.options.steps * model.options.batch_size // 8, _LEAST_PATCHES, _MOST_UNITS)
+        budget = np.clip(trained // 8, _LEAST_SAMPLES, _MOST_UNITS)
         most_units = budget // min(most_each, _LEAST_PER_SLIDE)
         most_each = budget // min(len(rows), most_units)
     rows = rows.iloc[np.sort(rng.permutation(len(rows))[:most_units])]

@@ -26,6 +26,20 @@ def baselines(data, **flags):
     return {arm.name: arm.baselines for arm in resolve_arms(request, arm_names(request), data)}
 
 
+def test_an_arm_that_names_the_default_aggregator_needs_no_twin_of_its_own():
+    arms = {"named": {"algo": "coral", "aggregator": "pooled"}}
+    request = Request.of(None, {"arms": arms}, {})
+    found = resolve_arms(request, arm_names(request), DataTraits(False, True))
+    assert {arm.name: arm.baselines for arm in found} == {"erm": (), "named": ("erm",)}
+
+
+def test_a_held_out_sites_labels_do_not_decide_which_class_a_threshold_is_for(tmp_path):
+    table = pd.DataFrame({"label": [*"aabbb" * 8, *"aaaab" * 6], "site": np.repeat([*"ABC"], [20, 20, 30])})
+    flags = {"features": np.random.default_rng(0).normal(size=(70, 4)), "threshold": "sensitivity:0.8"}
+    with pytest.raises(dgpath.InputError, match=r"depends on the site that is held out.*--positive"):
+        dgpath.run_study(table, "erm", out=tmp_path, quiet=True, **flags)
+
+
 def test_lists_multiply_into_arms_that_are_each_paired_with_their_twin():
     assert baselines(DataTraits(False, True), algo="coral", aggregator="mean,abmil") == {
         "erm": (),
