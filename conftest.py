@@ -1,5 +1,7 @@
 """What the tests and the examples in docstrings share."""
 
+import gc
+
 import pytest
 
 
@@ -8,4 +10,13 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DGPATH_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("COLUMNS", "200")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_idle_waits():
+    """No test must outlast a power cut, and the collector need not search the imported libraries again."""
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("os.fsync", lambda _: None)
         yield

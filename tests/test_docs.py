@@ -53,8 +53,10 @@ def cohort(tmp_path_factory):
     folder, rows = tmp_path_factory.mktemp("cohort"), ["path,label,site,patient"]
     for seed, (site, label, number) in enumerate(product(SITES, CLASSES, range(3))):
         name, look = f"{site}-{label}-{number}", {"colour": SITES[site], "contrast": CLASSES[label]}
-        write_slide(folder / "slides" / f"{name}.svs", section(908, seed=seed, **look))
-        rows.append(f"slides/{name}.svs,{label},{site},{name}")
+        # The pages predict on all of slides/, and each slide's map takes half a second.
+        slide = f"{'more' if number or site != 'north' else 'slides'}/{name}.svs"
+        write_slide(folder / slide, section(908, seed=seed, **look))
+        rows.append(f"{slide},{label},{site},{name}")
         patches = folder / "patches" / site / label
         patches.mkdir(parents=True, exist_ok=True)
         for index in range(3):
@@ -125,6 +127,7 @@ def test_the_commands_run(page, run, cohort, small_suite, tmp_path, monkeypatch)
     monkeypatch.setattr(Tcga10, "fetch", lambda *_: small_suite / "suite.toml")
     if page == "README.md":
         monkeypatch.setitem(SHORT, "holdout", "north")
+        monkeypatch.setitem(SHORT, "input_size", 32)
     if Path(page).stem in ("worked-study", "encoders", "plugins", "validation"):  # They train on features.
         monkeypatch.delitem(SHORT, "input_size")
     shutil.copytree(cohort, tmp_path, dirs_exist_ok=True)

@@ -150,7 +150,9 @@ def test_a_git_url_runs_the_main_job_and_the_tutorial(repository, tmp_path):
     for block in blocks("docs/plugins.md"):
         if block.title:
             (tmp_path / block.title).write_text(block.text)
-        for line in block.commands:
+        for line in (
+            line for line in block.commands if "check-plugin" not in line
+        ):  # Its `pytest` checks it.
             last = environment.run(line.replace("--suite tcga-10", small_suite))
     assert environment.verdicts() == {("worst-site", "erm")}
     assert "dgpath-worst-site 0.1.0" in last

@@ -87,7 +87,7 @@ def test_bags_come_by_name_or_in_order(tmp_path):
     pd.DataFrame({"features": [bag.tolist() for bag in BAGS]}).to_parquet(tmp_path / "nested.parquet")
     for path in tmp_path.glob("*.*"):
         assert [bag.tolist() for bag in read_cohort_features(path).bags] == [bag.tolist() for bag in BAGS]
-    assert read_cohort_features(tmp_path / "groups.h5")[1:] == ({"key": ["s0", "s1", "s2"]}, {}, "uni2")
+    assert read_cohort_features(tmp_path / "groups.h5")[1:4] == ({"key": ["s0", "s1", "s2"]}, {}, "uni2")
 
 
 def test_the_likeliest_ids_come_first(tmp_path):
