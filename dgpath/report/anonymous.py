@@ -44,14 +44,16 @@ def anonymous(results: dict[str, Any]) -> dict[str, Any]:
         "plugins": [each | {"doc": _doc(each["doc"])} for each in results.get("plugins", [])],
         # An error may quote anything that its run was reading.
         "failures": [failure | {"error": HIDDEN} for failure in results["failures"]],
-        # Where each group is one patient, the groups' names are ids, whatever their column is called.
+        # Where most groups are one patient, the groups' names are ids, whatever their column is called.
         "subgroups": [
-            by
-            for by in results["subgroups"]
-            if by["column"] not in id_columns and any(group["patients"] > 1 for group in by["groups"])
+            by for by in results["subgroups"] if by["column"] not in id_columns and _are_groups(by["groups"])
         ],
         **stored_model,
     }
+
+
+def _are_groups(groups: list[dict[str, Any]]) -> bool:
+    return 2 * sum(group["patients"] > 1 for group in groups) >= max(len(groups), 1)
 
 
 def anonymous_suite(results: dict[str, Any]) -> dict[str, Any]:

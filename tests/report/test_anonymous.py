@@ -78,6 +78,7 @@ def test_a_score_names_no_patient_slide_or_path(tmp_path):
     )
     rows["record"] = rows["patient"]
     rows.loc[0, "patient"] = ""
+    rows.loc[1, "record"] = rows.loc[2, "record"]  # One group of two patients must not show all the others.
     paths = [tmp_path / f"{FOLDER}{number}" / "predictions.csv" for number in (1, 2)]
     for path in paths:
         path.parent.mkdir()
