@@ -33,7 +33,7 @@ def _show_version(wanted: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+        bool, typer.Option("--version", metavar="", callback=_show_version, help="Print the version.")
     ] = False,
 ) -> None:
     """Will a training method hold up at a hospital it has never seen, and is it really better than ERM?"""

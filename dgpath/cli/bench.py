@@ -26,7 +26,7 @@ _COMMON = (
     flag("--out", Path, "DIR", "The study folder. Default: dgpath-out."),
     flag("--final", bool, None, "Also train each arm on all sites, for `dgpath predict`."),
     flag("--dry-run", bool, None, "List the runs, and estimate time and disk."),
-    flag("--config", Path, "study.toml", "A study file. Flags override it."),
+    flag("--config", Path, "study.toml", "A study file. Flags override it, but not an arm's own settings."),
     flags.SET,
     flags.PLUGIN,
 )
@@ -36,11 +36,17 @@ _FOLDS = (
     flag("--test-site", list[str], "SITE", "Hold out these sites together. Repeatable.", "Folds"),
     flag("--split-column", str, "NAME", "Column that marks rows as train, validation or test.", "Folds"),
     flag("--protocol", str, "NAME", "A plugin that makes the folds.", "Folds"),
-    flag("--min-site-size", int, "N", "Sites with fewer samples train as one site. Default: 20.", "Folds"),
+    flag("--min-site-size", int, "N", "Sites with fewer samples train as one domain. Default: 20.", "Folds"),
 )
 _SCORING = (
-    flag("--metric", str, "NAME", "balanced_accuracy (default), accuracy or auc.", "Scoring"),
-    flag("--positive", str, "CLASS", "The class to detect. Default: the rarer of two.", "Scoring"),
+    flag("--metric", str, "NAME", "For classes: balanced_accuracy (default), accuracy or auc.", "Scoring"),
+    flag(
+        "--positive",
+        str,
+        "CLASS",
+        "The class to detect. Default: one called yes or 1, else the rarer of two.",
+        "Scoring",
+    ),
     flag(
         "--threshold",
         str,
@@ -68,7 +74,13 @@ _TRAINING = (
         "Training",
     ),
     flag("--frozen", bool, None, "The same as --tune frozen.", "Training"),
-    flag("--weights", str, "none|FILE", "Start from scratch or a file. Default: pretrained.", "Training"),
+    flag(
+        "--weights",
+        str,
+        "none|FILE",
+        "Start from scratch, or from a file or folder. Default: pretrained.",
+        "Training",
+    ),
     flag(
         "--aggregator",
         list[str],
@@ -94,7 +106,13 @@ _TRAINING = (
     flag("--crop", int, "PX", "Crop each patch to a central square of this side.", "Training"),
     flag("--input-size", int, "PX", "Resize each patch to this side, after any --crop.", "Training"),
     flag("--ensemble", int, "N", "Make each model an ensemble of N members.", "Training"),
-    flag("--search", int, "N", "Try N random sets of options in each run, and keep the best.", "Training"),
+    flag(
+        "--search",
+        int,
+        "N",
+        "Try the arm's own options and N − 1 random sets in each run, and keep the best.",
+        "Training",
+    ),
     flag(
         "--select",
         str,

@@ -16,7 +16,7 @@ from dgpath.cli.tile import Slides, refuse_failures
         "--weights",
         str,
         "none|PATH",
-        "A weights file, a LoRA adapter, or none for random. Default: pretrained.",
+        "A weights file, a folder of LoRA weights, or none for random. Default: pretrained.",
     ),
     flag("--input-size", int, "PX", "The side that the encoder sees. Default: its own, or else --size."),
     flag("--coords", str, "px|um", "Level-0 pixels (the default) for CLAM and TRIDENT, or µm for STAMP."),

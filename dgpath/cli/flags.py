@@ -12,7 +12,8 @@ def flag(
     name: str, kind: Any, metavar: str | None, help: str, panel: str | None = None, *, keyword: str = ""
 ) -> Parameter:
     """An optional flag, for `taking`. By default its ``keyword`` is its name, as in ``max_patches``."""
-    option = Option(name, metavar=metavar, help=help, rich_help_panel=panel)
+    # Without a metavar, typer would show <bool> beside a switch, as if it took a value.
+    option = Option(name, metavar=metavar or "", help=help, rich_help_panel=panel)
     keyword = keyword or name.removeprefix("--").replace("-", "_")
     return Parameter(keyword, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option])
 
@@ -40,7 +41,7 @@ def given(values: Mapping[str, Any]) -> dict[str, Any]:
     return keywords
 
 
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Json = Annotated[bool, Option("--json", metavar="", help="Print JSON.")]
 PLUGIN = flag(
     "--plugin", list[Path], "FILE.py", "Load the plugins in this file. Repeatable.", keyword="plugins"
 )
@@ -78,7 +79,7 @@ FILES = (
 )
 PATIENTS = (
     flag("--label-column", str, "NAME", "Column with the class or number.", "Table"),
-    flag("--site-column", str, "NAME", "Column with the hospital.", "Table"),
+    flag("--site-column", str, "NAME", "Column with the site, such as the hospital.", "Table"),
     flag("--patient-column", str, "NAME", "Column with the patient.", "Table"),
     flag("--clinical", Path, "FILE", "A second table, joined by patient.", "Table"),
 )

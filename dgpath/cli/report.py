@@ -14,6 +14,7 @@ def command(
         bool | None,
         Option(
             "--umap/--no-umap",
+            metavar="",
             help="Draw the features with UMAP after PCA, which takes a minute more. "
             "Default: only for --preset paper.",
             show_default=False,

@@ -12,7 +12,12 @@ from dgpath.cli.flags import flag
 @flags.taking(
     flag("--baseline", str, "NAME", "The arm to compare with. Default: erm, or else the first."),
     flag("--metric", str, "NAME", "For classes: balanced_accuracy (the default), accuracy or auc."),
-    flag("--positive", str, "CLASS", "The class that sensitivity is about. Default: the rarer of two."),
+    flag(
+        "--positive",
+        str,
+        "CLASS",
+        "The class that sensitivity is about. Default: one called yes or 1, else the rarer of two.",
+    ),
     flag(
         "--threshold",
         str,

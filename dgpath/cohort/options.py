@@ -26,7 +26,7 @@ class TableOptions(Configurable):
 
     path_column: str | None = option(None, "Column with the file")
     label_column: str | None = option(None, "Column with the class, or the number to predict")
-    site_column: str | None = option(None, "Column with the hospital")
+    site_column: str | None = option(None, "Column with the site, such as the hospital")
     patient_column: str | None = option(None, "Column with the patient")
     slide_column: str | None = option(None, "Column with the slide's id")
     clinical: Path | None = option(None, "A second table, joined by patient")

@@ -23,6 +23,8 @@ _GPU_RESOURCE = re.compile(r"(gres[/:])?(gpu|mps|shard)([:=]|$)")
 
 
 class SlurmOptions(Configurable):
+    """What each job asks of the cluster under `--executor slurm`."""
+
     name = "slurm"
 
     partition: str | None = option(None, "Partition; the cluster's default if none")

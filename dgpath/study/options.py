@@ -22,7 +22,7 @@ class StudyOptions(Configurable):
     backbone: str | list[str] = option("resnet18", "Backbones: a name, timm:NAME or hf:ORG/REPO")
     tune: str | list[str] | None = option(None, "full (the default), frozen, last:N or lora:RANK")
     weights: str = option("pretrained", "pretrained, none, or a file")
-    preset: Literal["paper"] | None = option(None, "The paper's setting, exactly")
+    preset: Literal["paper"] | None = option(None, "The setting of the hospital-agnostic learning paper")
     plugins: list[Path] = option([], "Python files with plugins")
     protocol: str | None = option(None, "The plugin that makes the folds. Default: by the next four options")
     holdout: list[str] = option([], "The sites to hold out, one at a time. Default: all but the small ones")
@@ -32,13 +32,15 @@ class StudyOptions(Configurable):
     min_site_size: int = option(20, "Smaller sites train as one domain, and are not held out", ge=0)
     seeds: int = option(3, "Number of seeds", ge=1, le=1000)
     crop: int | None = option(None, "Cut each patch to its centre of this side", ge=1)
-    input_size: int | None = option(None, "Then resize it to this side. Default: no resize", ge=1, le=4096)
+    input_size: int | None = option(
+        None, "Then resize it to this side. Default: the backbone's own, if it has one", ge=1, le=4096
+    )
     frozen: bool = option(False, "The same as tune=frozen: run the backbone once, and cache its features")
     labels: Literal["slide", "patch", "patient"] | None = option(
         None, "What is scored. Default: slides, where none mixes labels"
     )
     aggregator: str | list[str] | None = option(
-        None, "How a slide's patches give its prediction. Default: pooled on features, mean on pixels"
+        None, "How a slide's tiles give its prediction. Default: pooled on features, mean on pixels"
     )
     matched_baselines: bool = option(True, "Also train ERM under each arm's transforms, as a second baseline")
     search: int = option(0, "Trials of random search for each run; the first has the defaults", ge=0, le=1000)

@@ -69,7 +69,7 @@ def score(
         out: The folder for results.json and the report. Without one, nothing is written.
         baseline: The arm that the others are compared with. Default: ``erm``, or else the first.
         metric: What the verdict is about. Default: a study's own, or else the task's first.
-        positive: The class that sensitivity and the like are about. Default: the rarer of two.
+        positive: The class that sensitivity is about. Default: one called yes or 1, else the rarer of two.
         threshold: ``balanced``, ``sensitivity:0.9``, ``specificity:0.9`` or a probability. Each site's is set
             on the other sites. Default: the tables' own calls, or else the likeliest class.
         by: Subgroups, each as ``COLUMN`` or ``COLUMN:CUT``.

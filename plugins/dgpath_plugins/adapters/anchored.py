@@ -16,7 +16,7 @@ class Anchored(LinearAdapter):
 
     A slide's error is how far its logits lie from those that its class usually has at the sources. Unlike an
     error from 0 or 1, that does not depend on how common the class is here. The errors are modelled as noise
-    plus a Gaussian process that is linear in the descriptors. Its size is unknown and may be zero, so each
+    plus a Gaussian process that is linear in the features. Its size is unknown and may be zero, so each
     of a few sizes counts by how well it explains them. Errors that look like noise change the model little.
     """
 

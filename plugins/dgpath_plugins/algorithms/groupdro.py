@@ -7,7 +7,7 @@ from ._uneven import site_indices, site_shares
 
 
 class GroupDRO(StepAlgorithm):
-    """Group distributionally robust optimisation (Sagawa et al. 2020): sites with a high risk gain weight.
+    """Group distributionally robust optimisation (Sagawa et al. 2020): sites with a high loss gain weight.
 
     https://arxiv.org/abs/1911.08731
     """

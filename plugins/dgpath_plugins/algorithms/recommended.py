@@ -10,7 +10,7 @@ from .erm import ERM
 
 
 class Recommended(ERM):
-    """The recipe to try first: light augmentation, averaged weights and views, and an even threshold.
+    """The recipe to try first: light augmentation, averaged weights, and predictions averaged over turns.
 
     On imported or pooled features, `ridge` runs in its place, on the mean and covariance of a slide.
     """

@@ -7,7 +7,7 @@ from ._uneven import site_shares
 
 
 class VREx(LatePenalty):
-    """Variance risk extrapolation (Krueger et al. 2021): all source sites should have the same risk.
+    """Variance risk extrapolation (Krueger et al. 2021): all source sites should have the same loss.
 
     https://arxiv.org/abs/2003.00688
     """
@@ -15,7 +15,9 @@ class VREx(LatePenalty):
     name = "vrex"
     tasks = ("classification", "regression")  # A site's Cox loss grows with its size.
 
-    weight: float = option(10.0, "Weight β of the variance of the risks", search=LogUniform(0.1, 1e4), ge=0)
+    weight: float = option(
+        10.0, "Weight β of the variance of the sites' losses", search=LogUniform(0.1, 1e4), ge=0
+    )
 
     def penalty(self, batch: Batch, output: Output) -> Tensor:
         risks = batch.site_losses(output.logits)
