@@ -24,8 +24,9 @@ class BalancedSampler:
 
     Groups of strata take turns to fill a batch, and the strata of a group take turns too. Under ``classes``
     each class is a group, and under ``sites`` each site. The turns carry on from one step to the next, so
-    every site has its share even where a batch is too small to hold them all. Strata that are
-    ``proportional``, such as the bins of a number, take turns as often as they occur.
+    every site has its share even where a batch is too small to hold them all. There each round has a new
+    order, so that any two sites meet. Strata that are ``proportional``, such as the bins of a number, take
+    turns as often as they occur.
     """
 
     def __init__(
@@ -44,12 +45,8 @@ class BalancedSampler:
         )
         groups = sites if balance == "sites" else np.zeros_like(sites) if proportional else labels
         turns = [len(members) if proportional else 1 for _, _, members in self._strata]
-        # If a batch cannot hold every stratum, the groups start at different ones, so that it holds a mix.
-        shift = int(batch_size < len(self._strata))
-        rounds = [
-            _round(np.roll(np.flatnonzero(groups == group), -shift * group), turns)
-            for group in range(groups.max() + 1)
-        ]
+        self._reorders = batch_size < len(self._strata) and not proportional
+        rounds = [_round(np.flatnonzero(groups == group), turns) for group in range(groups.max() + 1)]
         self._turns, self._lengths = np.concatenate(rounds), np.array([len(each) for each in rounds])
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
         self._batches = lru_cache(maxsize=1)(self._draw)
@@ -63,12 +60,26 @@ class BalancedSampler:
         count = _STEPS_AT_ONCE * self._size
         group_draws, groups = np.divmod(np.arange(block * count, (block + 1) * count), len(self._lengths))
         rounds, turns = np.divmod(group_draws, self._lengths[groups])
+        if self._reorders:
+            turns = self._reordered(groups, rounds, turns)
         strata, earlier, per_round = self._turns[starts_of(self._lengths)[groups] + turns].T
         draws, units = rounds * per_round + earlier, np.empty(count, np.int64)
         for stratum in np.unique(strata).tolist():
             units[strata == stratum] = self._members(stratum, draws[strata == stratum])
         batches, groups = units.reshape(-1, self._size), groups.reshape(-1, self._size)
         return np.take_along_axis(batches, np.lexsort((groups, self._sites[batches])), axis=1)
+
+    def _reordered(self, groups: np.ndarray, rounds: np.ndarray, turns: np.ndarray) -> np.ndarray:
+        """The groups share a round's order but start at different places in it, so a batch holds a mix."""
+        first, longest = int(rounds.min()), self._lengths.max()
+        keys = np.stack(
+            [stream(self._seed, "round", at).random(longest) for at in range(first, rounds.max() + 1)]
+        )
+        reordered = np.empty_like(turns)
+        for group, length in enumerate(self._lengths):
+            own = groups == group
+            reordered[own] = keys[:, :length].argsort(1)[rounds[own] - first, (turns[own] + group) % length]
+        return reordered
 
     def _members(self, stratum: int, draws: np.ndarray) -> np.ndarray:
         """The units at these ascending places of a stratum's endless series of epochs."""

@@ -147,6 +147,15 @@ def test_a_batch_has_the_size_that_was_asked_for_however_many_sites(balance, siz
         assert len(set(sites[batch])) > 1
 
 
+def test_any_two_sites_meet_in_batches_that_cannot_hold_them_all():
+    sites, labels = np.divmod(np.arange(300) // 5, 2)
+    sampler, have_met = BalancedSampler(units_of(labels, sites), 16, 0), np.zeros((30, 30), bool)
+    for step in range(400):
+        present = sites[sampler.units_at(step)]
+        have_met[present[:, None], present] = True
+    assert have_met.all()
+
+
 def test_bins_are_drawn_as_often_as_they_occur():
     sites, labels = uneven_cells(0)
     sampler = BalancedSampler(units_of(labels, sites), 42, 0, proportional=True)
