@@ -93,13 +93,16 @@ def score_rows(model: Model, opened: OpenRows, *, describe: bool = False) -> tup
     return rows, score_units(model, opened.views[0], starts, counts, describe=describe)
 
 
-def score_sample(model: Model, opened: OpenRows, purpose: str) -> tuple[pd.DataFrame, Scored]:
+def score_sample(
+    model: Model, opened: OpenRows, purpose: str, *, whole_bags: bool = False
+) -> tuple[pd.DataFrame, Scored]:
     """As `score_rows`, with descriptors, for a random sample that costs little beside training."""
     rows, rng = scored_rows(model, opened), stream(model.card.seed, purpose)
     most_units, most_each = _MOST_UNITS, int(rows["count"].max())
     trained = model.options.steps * model.options.batch_size
     if model.bag_size:
-        most_units = int(np.clip(trained // 16, _LEAST_SAMPLES, _MOST_UNITS))  # Each is a whole slide.
+        most_units = int(np.clip(trained // 16, _LEAST_SAMPLES, _MOST_UNITS))
+        most_each = most_each if whole_bags else 2 * model.bag_size
     elif not model.card.feature_width:
         # Patches pass through the backbone, so their number follows that which training took.
         budget = np.clip(trained // 8, _LEAST_SAMPLES, _MOST_UNITS)

@@ -309,7 +309,7 @@ class Trials:
 
 
 def _predicted(model: Model, unseen: OpenRows) -> OutOfFold:
-    rows, scored = score_sample(model, unseen, "calibration")
+    rows, scored = score_sample(model, unseen, "calibration", whole_bags=True)
     return OutOfFold(rows["id"].to_numpy(object), model.target.strata(rows), scored.logits.astype(float))
 
 
