@@ -24,9 +24,9 @@ class BalancedSampler:
 
     Groups of strata take turns to fill a batch, and the strata of a group take turns too. Under ``classes``
     each class is a group, and under ``sites`` each site. The turns carry on from one step to the next, so
-    every site has its share even where a batch is too small to hold them all. There each round has a new
-    order, so that any two sites meet. Strata that are ``proportional``, such as the bins of a number, take
-    turns as often as they occur.
+    every site has its share even where a batch is too small to hold them all. There a class takes its
+    sites in a new order each round, so that any two meet. Strata that are ``proportional``, such as the bins
+    of a number, take turns as often as they occur.
     """
 
     def __init__(
@@ -45,7 +45,8 @@ class BalancedSampler:
         )
         groups = sites if balance == "sites" else np.zeros_like(sites) if proportional else labels
         turns = [len(members) if proportional else 1 for _, _, members in self._strata]
-        self._reorders = batch_size < len(self._strata) and not proportional
+        self._is_crowded = batch_size < len(self._strata)
+        self._reorders = self._is_crowded and balance == "classes" and not proportional
         rounds = [_round(np.flatnonzero(groups == group), turns) for group in range(groups.max() + 1)]
         self._turns, self._lengths = np.concatenate(rounds), np.array([len(each) for each in rounds])
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
@@ -60,6 +61,8 @@ class BalancedSampler:
         count = _STEPS_AT_ONCE * self._size
         group_draws, groups = np.divmod(np.arange(block * count, (block + 1) * count), len(self._lengths))
         rounds, turns = np.divmod(group_draws, self._lengths[groups])
+        if self._is_crowded:  # The groups start at different strata, so that a batch holds a mix.
+            turns = (turns + groups) % self._lengths[groups]
         if self._reorders:
             turns = self._reordered(groups, rounds, turns)
         strata, earlier, per_round = self._turns[starts_of(self._lengths)[groups] + turns].T
@@ -70,15 +73,15 @@ class BalancedSampler:
         return np.take_along_axis(batches, np.lexsort((groups, self._sites[batches])), axis=1)
 
     def _reordered(self, groups: np.ndarray, rounds: np.ndarray, turns: np.ndarray) -> np.ndarray:
-        """The groups share a round's order but start at different places in it, so a batch holds a mix."""
-        first, longest = int(rounds.min()), self._lengths.max()
+        """The turns under each round's own order, which the groups share as far as their lengths allow."""
+        numbers, rows = np.unique(rounds, return_inverse=True)
         keys = np.stack(
-            [stream(self._seed, "round", at).random(longest) for at in range(first, rounds.max() + 1)]
+            [stream(self._seed, "round", at).random(self._lengths.max()) for at in numbers.tolist()]
         )
         reordered = np.empty_like(turns)
         for group, length in enumerate(self._lengths):
             own = groups == group
-            reordered[own] = keys[:, :length].argsort(1)[rounds[own] - first, (turns[own] + group) % length]
+            reordered[own] = keys[:, :length].argsort(1)[rows[own], turns[own]]
         return reordered
 
     def _members(self, stratum: int, draws: np.ndarray) -> np.ndarray:
