@@ -100,7 +100,7 @@ _TRAINING = (
         "--batch-size",
         int,
         "N",
-        "Samples per step. Default: 48; 96 if pooled; 16 under attention.",
+        "Samples per step. Default: 48; 96 if pooled; 16 under attention, but for survival.",
         "Training",
     ),
     flag("--crop", int, "PX", "Crop each patch to a central square of this side.", "Training"),

@@ -25,7 +25,7 @@ from dgpath.runtime import Runtime, choose_device
 from dgpath.sklearn.sites import describe_rows
 from dgpath.study.arms import Arm, DataTraits, arm_names, resolve_arms
 from dgpath.study.design import check_sites
-from dgpath.study.request import Request
+from dgpath.study.request import Request, as_tree
 from dgpath.training.arrays import train_on_arrays
 
 
@@ -35,7 +35,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     Args:
         algo: An algorithm's name as ``--algo`` takes it, or its class.
         aggregator: How a bag is pooled, as a name or a class. Default: as in a study.
-        settings: What ``--set`` would hold, such as ``{"train.lr": 0.01}``.
+        settings: Options of training and of plugins, as ``--set`` takes them, such as ``{"train.lr": 0.01}``.
         positive: The class that ``threshold`` is for. Default: as in a study.
         threshold: ``balanced``, ``sensitivity:0.9``, ``specificity:0.9`` or a probability.
         ensemble: The number of members.
@@ -98,14 +98,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
             dict(zip(classes.astype(str).tolist(), counts.tolist(), strict=True)), named
         )
         rule.check(positive)
-        arm = self._arm()
+        arm = self._arm(has_bags=isinstance(features, list))
         check_sites(arm, rows["site"].nunique(), "With these `sites`")
         model, trained_on, unseen = train_on_arrays(
             arm.recipe,
             features,
             rows,
             replace(Classification.of(rows), positive=positive),
-            seed=self.random_state,
+            seed=int(self.random_state),
             runtime=Runtime(choose_device(self.device)),
             rule=rule,
         )
@@ -148,17 +148,23 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """The place in ``classes_`` of each of the model's outputs. It sorts their names as text."""
         return list(map(self.classes_.astype(str).tolist().index, self.model_.card.classes))
 
-    def _arm(self) -> Arm:
+    def _arm(self, *, has_bags: bool) -> Arm:
         """The arm that a study of these features would make of the algorithm."""
         add_plugins([each for each in (self.algo, self.aggregator) if isinstance(each, type)])
         algo, aggregator = (getattr(each, "name", each) for each in (self.algo, self.aggregator))
-        flags = {"algo": algo, "ensemble": self.ensemble} | ({"aggregator": aggregator} if aggregator else {})
+        if unused := sorted(as_tree(self.settings or {}).get("study", {}).keys() - {"select"}):
+            raise InputError(
+                f"A Classifier is no study, so it takes no study.{unused[0]}. Use its own parameters, "
+                "such as threshold and ensemble, and search with GridSearchCV."
+            )
+        flags = {"algo": algo, "ensemble": int(self.ensemble)}
+        flags |= {"aggregator": aggregator} if aggregator else {}
         request = Request.of(None, self.settings or {}, flags)
         if len(names := arm_names(request)) > 1 or "," in str(aggregator):
             raise InputError(
                 "A Classifier has one algorithm and one aggregator. Compare several with GridSearchCV."
             )
-        arms = resolve_arms(request, names, DataTraits.of_features(self.n_features_in_))
+        arms = resolve_arms(request, names, DataTraits.of_features(self.n_features_in_, not has_bags))
         arm = next(arm for arm in arms if arm.name == names[0])
         accepts = registry().get("algorithm", arm.recipe.algorithm["name"]).accepts
         if arm.recipe.transforms or arm.recipe.inputs not in accepts:

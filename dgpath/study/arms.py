@@ -41,6 +41,8 @@ _POOLED: dict[str, Any] = {
 _NARROW_WIDTH, _NARROW = 256, {"train.steps": 70, "train.lr": 0.07}
 # A sample is a whole slide of hundreds of tiles, and attention overfits a cohort within a few epochs.
 _BAGS = {"train.steps": 400, "train.batch_size": 16}
+# A Cox loss compares slides with each other, so it needs more of them in a batch.
+_SURVIVAL_BAGS = {"train.batch_size": 48}
 
 Ranges = dict[tuple[Any, ...], Uniform | Choice]
 
@@ -74,20 +76,24 @@ class DataTraits(NamedTuple):
     has_pixels: bool
     has_slide_labels: bool
     is_narrow: bool = False
+    has_one_vector_each: bool = False
+    is_survival: bool = False
 
     @classmethod
     def of(cls, cohort: Cohort, labels: str | None) -> "DataTraits":
         # Whether labels mix within a slide is not asked, or a held-out site's labels could change the recipe.
         has_slide_labels = labels != "patch" and (cohort.kind != "patches" or labels is not None)
-        if cohort.kind != "features":
-            return cls(has_pixels=True, has_slide_labels=has_slide_labels)
-        width = FeatureFiles(cohort.items["path"].tolist()).width
-        return cls.of_features(width)._replace(has_slide_labels=has_slide_labels)
+        traits = cls(has_pixels=True, has_slide_labels=True)
+        if cohort.kind == "features":
+            files = FeatureFiles(cohort.items["path"].tolist())
+            # A patient's files make one bag.
+            traits = cls.of_features(files.width, bool(files.counts.max() == 1) and labels != "patient")
+        return traits._replace(has_slide_labels=has_slide_labels, is_survival=cohort.task == "survival")
 
     @classmethod
-    def of_features(cls, width: int) -> "DataTraits":
+    def of_features(cls, width: int, has_one_vector_each: bool) -> "DataTraits":
         """Those of imported features with slide labels."""
-        return cls(has_pixels=False, has_slide_labels=True, is_narrow=width <= _NARROW_WIDTH)
+        return cls(False, True, is_narrow=width <= _NARROW_WIDTH, has_one_vector_each=has_one_vector_each)
 
 
 class Parts(NamedTuple):
@@ -195,7 +201,9 @@ def _make_arm(request: Request, data: DataTraits, name: str, formula: str, own: 
     cls = registry().get("algorithm", algorithm_name)
     if cls.on_features and (issubclass(pooling, FeaturePooling) or not data.has_pixels):
         cls = registry().get("algorithm", cls.on_features)
-    if cls.aggregator and usual == "pooled" and not parts.aggregator:
+    # One vector has no covariance, and storing its zeros would take 17 times the memory.
+    is_in_vain = cls.aggregator == "covariance" and data.has_one_vector_each
+    if cls.aggregator and usual == "pooled" and not (parts.aggregator or is_in_vain):
         pooling = registry().get("aggregator", cls.aggregator)
     is_pooled = issubclass(pooling, FeaturePooling)
     if is_pooled and data.has_pixels and not request.dataset.get("study", {}).keys() & {"frozen", "tune"}:
@@ -203,7 +211,7 @@ def _make_arm(request: Request, data: DataTraits, name: str, formula: str, own: 
     elif is_pooled:
         request = request.with_defaults(_POOLED | (_NARROW if data.is_narrow else {}))
     elif issubclass(pooling, BagPooling):
-        request = request.with_defaults(_BAGS)
+        request = request.with_defaults(_BAGS | (_SURVIVAL_BAGS if data.is_survival else {}))
     settings = request.settings(cls.defaults, own)
     options, chosen = settings.build(StudyOptions), request.chosen(own)
     backbone = create_backbone(parts.backbone, settings) if parts.backbone else None
