@@ -112,6 +112,8 @@ class Scorer:
                 f"Patches that name no slide ({len(loose):,}) get a row each. For a slide's prediction, give "
                 "a manifest with a slide column.",
             )
+        if self._level == "patient":  # As in a study, since some aggregators depend on the tiles' order.
+            bagged = bagged[np.argsort(self._ids[bagged], kind="stable")]
         members = pd.Series(bagged).groupby(pd.factorize(self._bags[bagged])[0]).indices
         groups = [bagged[each] for each in members.values()]
         groups += [loose[start : start + _LOOSE_PATCHES] for start in range(0, len(loose), _LOOSE_PATCHES)]

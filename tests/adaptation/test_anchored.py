@@ -10,7 +10,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import DotProduct
 
 import dgpath
-from dgpath.cohort.targets import Classification
+from dgpath.cohort.targets import Classification, Regression, Survival
 from dgpath.deploy.adapter import adapted_logits, fitted
 from dgpath.deploy.sources import SourceSummary, summarise_sources
 from dgpath_plugins.adapters.anchored import Anchored
@@ -64,6 +64,41 @@ def test_ten_labels_correct_a_shift_and_cost_little_whatever_the_prevalence(
         calls = (each.argmax(1).astype(str) for each in (scored[1], adapted_logits(adapter, *scored)))
         gains.append(np.diff([(each == others["label"]).mean() for each in calls]))
     assert np.mean(gains) > least_gain
+
+
+def test_ten_labels_correct_a_shifted_number_and_cost_little_without_a_shift(sources):
+    random, target = np.random.default_rng(3), Regression(0.0, 1.0, [0.0])
+
+    def site(count, shift):
+        rows, descriptors, _ = draw(random, count)
+        truth = descriptors[:, 0] + shift + 0.5 * random.normal(size=count)
+        return rows.assign(label=truth), descriptors, descriptors[:, :1]
+
+    def error_ratio(shift):
+        adapter = fitted(Anchored(), dgpath.NewSite.of(*site(10, shift), sources, target))
+        rows, *scored = site(500, shift)
+        before, after = (
+            np.abs(x[:, 0] - rows["label"]) for x in (scored[1], adapted_logits(adapter, *scored))
+        )
+        return after.mean() / before.mean()
+
+    assert np.mean([error_ratio(1.5) for _ in range(20)]) < 0.5
+    assert np.mean([error_ratio(0) for _ in range(20)]) < 1.03
+
+
+def test_many_follow_ups_teach_a_risk_that_only_the_new_site_has():
+    random, target = np.random.default_rng(4), Survival(1.0)
+    rows, descriptors, _ = draw(random, 600)
+    rows = rows.assign(time=random.exponential(np.exp(-descriptors[:, 3])), event=random.random(600) < 0.7)
+    risks = np.zeros((600, 1), np.float32)
+    sources = SourceSummary.from_arrays(summarise_sources(descriptors, risks, rows, target))
+
+    def change(count):
+        site = dgpath.NewSite.of(rows[:count], descriptors[:count], risks[:count], sources, target)
+        return adapted_logits(fitted(Anchored(), site), descriptors[300:], risks[300:])[:, 0]
+
+    assert np.corrcoef(change(300), descriptors[300:, 3])[0, 1] > 0.9
+    assert change(10).std() < 0.1 < change(300).std()
 
 
 def test_a_model_of_the_last_release_is_adapted_again_and_loses_its_hashes(

@@ -320,11 +320,15 @@ def test_predict_gives_a_studys_own_rows_for_each_target_and_for_patients(study_
 
 
 @pytest.mark.parametrize("task", ["regression", "survival"])
-def test_other_targets_are_checked_and_adapters_refuse_them_by_name(study_of, new_site, task, tmp_path):
+def test_other_targets_are_checked_and_adapted_or_refused_by_name(study_of, new_site, task, tmp_path):
     model = study_of(task)[1]
     assert len(dgpath.check_site(model, new_site, tmp_path / "check").slides) == 42
-    with pytest.raises(dgpath.InputError, match=f"anchored cannot adapt a {task} model"):
-        dgpath.adapt(model, new_site, tmp_path / "adapted")
+    with pytest.raises(dgpath.InputError, match=f"refit cannot adapt a {task} model"):
+        dgpath.adapt(model, new_site, tmp_path / "adapted", adapter="refit")
+    numbers = np.arange(len(new_site))
+    labelled = new_site.assign(patient=numbers, label=numbers, time=1 + numbers, event=numbers % 2)
+    (record,) = dgpath.adapt(model, labelled, tmp_path / "adapted").card.notes["adaptations"]
+    assert record["mean_change"] > 0
 
 
 def test_one_label_serves_a_patient_and_two_must_agree(study_of, new_site, tmp_path):

@@ -127,6 +127,14 @@ def test_the_last_step_of_a_pipeline_is_saved_for_what_the_earlier_steps_give(tm
     np.testing.assert_allclose(predicted["p_10"], pipeline.predict_proba(X)[:, 1], atol=1e-4)
 
 
+def test_a_studys_settings_are_refused_and_numpys_integers_are_taken(tmp_path):
+    with pytest.raises(dgpath.InputError, match=r"takes no study\.threshold"):
+        Classifier(settings={"study.threshold": "sensitivity:0.9"}).fit(X, Y)
+    Classifier(random_state=np.int64(1), ensemble=np.int64(1)).fit(X, Y).save(tmp_path)
+    card = dgpath.load_model(tmp_path).card
+    assert (card.seed, card.aggregator["name"]) == (1, "pooled")  # One vector has no covariance.
+
+
 def test_a_model_is_not_saved_if_predict_would_read_its_columns_in_another_order(tmp_path):
     columns = pd.DataFrame(X).add_prefix("f").sort_index(axis="columns")
     with pytest.raises(InputError, match=r"columns f0, f1, f10.*as f0, f1, f2"):
