@@ -18,7 +18,12 @@ if TYPE_CHECKING:
 
 _COMMON = (
     flag("--data", str, "PATH|NAME", "A manifest, `<site>/<class>/` folders or a dataset. Default: demo."),
-    flag("--suite", str, "tcga-10|FILE.toml", "Run a study of each task of a suite, in place of --data."),
+    flag(
+        "--suite",
+        str,
+        "tcga-10|PATH",
+        "A suite's name, file or folder, in place of --data. Each task gets a study.",
+    ),
     flag("--only", list[str], "TASK[,TASK...]", "Run only these tasks of the suite."),
     flag("--algo", list[str], "A[,B...]", "Methods to compare with ERM, such as masf or coral+hed."),
     flag("--backbone", list[str], "A[,B...]", "resnet18 (default), uni2, timm:NAME, hf:ORG/REPO and others."),

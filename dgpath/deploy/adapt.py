@@ -244,7 +244,8 @@ def _in_words(
     record: dict[str, Any], target: Target, before: np.ndarray, after: np.ndarray, labels: np.ndarray
 ) -> str:
     counts = ", ".join(f"{name} {count:,}" for name, count in record["labels"].items())
-    text = f"Adapted with {record['adapter']} on {counted(record['patients'], 'patient')}. Labels: {counts}."
+    patients = counted(record["patients"], "patient")
+    text = f"Adapted on {patients}, by the adapter {record['adapter']}. Labels: {counts}."
     if not isinstance(target, Classification):
         return f"{text} Their predictions changed by {record['mean_change']:.3g} on average."
     old, new = target.calls(before), target.calls(after)

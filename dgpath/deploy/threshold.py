@@ -58,12 +58,14 @@ class SampleSize:
         return math.ceil(cases / self.share)
 
     def __str__(self) -> str:
+        least, confident, to_measure = map(self.patients, (self.least, self.confident, self.to_measure))
         return (
             f"A threshold for a {self.kind} of {100 * self.value:g}% needs {self.least:,} patients "
-            f"{self.cases}, and {self.confident:,} to hold with {_CONFIDENCE:.0%} confidence. If they are "
-            f"{self.share:.0%} of your patients, label about {self.patients(self.least):,} or "
-            f"{self.patients(self.confident):,}. To measure that {self.kind} to within 10 points takes "
-            f"{self.to_measure:,} other such patients, or about {self.patients(self.to_measure):,} in all."
+            f"{self.cases}, and {self.confident:,} to hold with {_CONFIDENCE:.0%} confidence. The model "
+            f"assumes that {self.share:.0%} of patients are such. At that rate you must label about "
+            f"{least:,} for the first, and {confident:,} for the second. If you find too few, a larger "
+            f"--suggest extends the sample. To measure the {self.kind} afterwards to within 10 points takes "
+            f"{self.to_measure:,} other such patients, so label about {to_measure:,} more."
         )
 
 
@@ -149,7 +151,10 @@ class LocalThreshold:
             goal, size = f"a {self.rule.kind} of {100 * self.rule.value:g}% or more", self.sample_size()
             sentences.append(f"The chance that this gives {goal} is {math.floor(100 * chance)}%.")
             if chance < _CONFIDENCE:
-                sentences.append(f"For {_CONFIDENCE:.0%}, it takes {size.confident:,} patients {size.cases}.")
+                sentences += [
+                    f"For {_CONFIDENCE:.0%}, it takes {size.confident:,} patients {size.cases}.",
+                    "To extend the sample, give check-site a larger --suggest.",
+                ]
         return " ".join(sentences)
 
     def _share(self, target: Classification) -> float:

@@ -131,7 +131,8 @@ class LabelledScores:
         reasons = {
             "could not be scored": items["status"] != "ok",
             "no label": ~has_label(items, self._target),
-            **{f"{role} the model": self._roles == role for role in (TRAINED, ADAPTED)},
+            "used to train the model": self._roles == TRAINED,
+            "used to adapt the model": self._roles == ADAPTED,
         }
         steps, is_kept = list(self._inputs.left_out), pd.Series(True, items.index)
         for reason, applies in reasons.items():

@@ -175,7 +175,8 @@ class Registry:
         taken = self.entries[kind].get(name)
         if taken and taken.installed:
             raise InputError(
-                f"The {kind} name '{name}' is taken by {taken.origin}. Rename the one in {origin}."
+                f"The {kind} name '{name}' is taken by {taken.origin}. Rename the one in {origin}. If it is "
+                "the same plugin, leave out --plugin and edit the installed one."
             )
         self.entries[kind][name] = Entry(plugin, origin, installed)
 

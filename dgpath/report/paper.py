@@ -185,6 +185,7 @@ def _participants(results: dict[str, Any]) -> list[str]:
         f"The study included {included.who}. Not scored were {wording.joined(scored.left_out)}."
         * bool(scored.left_out),
         f"Performance was measured on {scored.who}.",
+        *results["scoring"]["notes"],
     ]
 
 

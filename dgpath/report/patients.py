@@ -96,8 +96,8 @@ def flow_steps(results: dict[str, Any]) -> list[FlowStep]:
 
 
 def _dropped(reason: str, rows: int, patients: int) -> str:
-    lost = f"; {counted(patients, 'patient')} lost" if patients else ""
-    return f"{counted(rows, 'row')} ({reason}{lost})"
+    whole_patients = f"; all those of {counted(patients, 'patient')}" if patients else ""
+    return f"{counted(rows, 'row')} ({reason}{whole_patients})"
 
 
 def _unscored(results: dict[str, Any], sizes: dict[str, int]) -> list[str]:

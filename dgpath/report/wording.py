@@ -220,7 +220,8 @@ def signal_sentence(results: dict[str, Any]) -> str | None:
         return None
     scale, guess = NumberFormat.of(results), scoring_target(results).guess_name
     level = scale.score(results["summary"][arms[0]]["signal"]["reference"])
-    who = f"{listed(arms)} {'is' if len(arms) == 1 else 'are'}"
+    names = ["the model of the covariates alone" if arm == "covariates" else arm for arm in arms]
+    who = f"{listed(names)} {'is' if len(arms) == 1 else 'are'}"
     return f"Found no signal: {who} not shown to beat {guess}, whose {scale.name} is {level}."
 
 

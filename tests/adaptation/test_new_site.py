@@ -212,7 +212,7 @@ def test_predict_with_labels_writes_a_validation_report_that_names_nobody(model,
     probabilities = table.filter(like="p_")[[f"p_{name}" for name in sorted(set(table["label"]))]]
     assert scores["score"] == pytest.approx(roc_auc_score(table["label"], probabilities, multi_class="ovo"))
     assert scores["metrics"]["sensitivity"] == (table["predicted"][table["label"] == "b"] == "b").mean()
-    assert "trained the model" in (out / "report.html").read_text("utf-8")
+    assert "used to train the model" in (out / "report.html").read_text("utf-8")
     shared = b"".join(path.read_bytes() for path in [out / "report.html", *out.glob("[ft]*/*")])
     for text in (*rows["patient"][-30:], "west-40", "new-20", str(tmp_path.parent)):
         assert text.encode() not in shared

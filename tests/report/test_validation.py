@@ -103,7 +103,7 @@ def test_the_flow_accounts_for_every_patient():
     results = score_study(results, predictions[predictions["holdout"] != "west"], source[:0])
     assert patients.flow(results).rows == [
         ["In the table", "127 patients"],
-        ["Left out", "9 rows (no label; 7 patients lost)"],
+        ["Left out", "9 rows (no label; all those of 7 patients)"],
         ["Included", "120 slides of 120 patients at 4 sites"],
         ["Left out", "30 slides at 1 site (used for training only)"],
         ["Scored", "90 slides of 90 patients at 3 sites (clear: 30, papillary: 30, chromophobe: 30)"],

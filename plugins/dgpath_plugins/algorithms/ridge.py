@@ -34,11 +34,11 @@ class Solution(NamedTuple):
 
 
 class Ridge(Algorithm):
-    """Ridge regression on each slide's mean and covariance, in which a patient's slides share their error.
+    """Ridge regression on pooled features, in which a patient's slides share their error.
 
-    This is `recommended` on features. It is solved exactly, and takes the penalty under which the source
-    labels are likeliest. It regresses on one-hot classes, on a number, or on Cox's martingale residuals.
-    The saved model is one linear layer, and holds no slide's features.
+    With the aggregator `covariance`, this is `recommended` on features. It is solved exactly, and takes the
+    penalty under which the source labels are likeliest. It regresses on one-hot classes, on a number, or on
+    Cox's martingale residuals. The saved model is one linear layer, and holds no slide's features.
     """
 
     name = "ridge"
