@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,9 @@ from memory import bench
 WIDTH, FEWEST_TILES, MOST_TILES = 1536, 1_000, 20_000
 BAGS, TILES, HIDDEN = 16, 512, 256  # What dgpath trains on by default.
 EARLIER_BAGS = 48
-WARM_UP, TIMED, ROUNDS = 4, 9, 2
+# In bags. dgpath reads a small file whole when it is first drawn, which slows only a run's first steps.
+WARM_UP, TIMED = 240, 336
+ROUNDS = 2
 ONE_RUN = "--algo", "erm", "--holdout", "site0", "--seeds", "1", "--min-site-size", "0"
 
 
@@ -73,8 +76,8 @@ def time_steps(trainer: str, bags: str, folder: Path) -> None:
 
     def note_time(*_: object) -> None:
         times.append(time.perf_counter())
-        if len(times) > WARM_UP + TIMED:
-            os.write(1, f"\n{np.median(np.diff(times[WARM_UP:]))}\n".encode())
+        if len(times) > (WARM_UP + TIMED) // int(bags):
+            os.write(1, f"\n{np.median(np.diff(times[WARM_UP // int(bags) :]))}\n".encode())
             os._exit(0)
 
     register_optimizer_step_post_hook(note_time)
@@ -96,7 +99,7 @@ def train_torchmil(folder: Path, *, is_resident: bool) -> None:
     model = ABMIL((WIDTH,), att_dim=128, gated=True, feat_ext=embed)
     optimizer, rng = torch.optim.AdamW(model.parameters()), np.random.default_rng(0)
     files, batch = sorted(folder.glob("*.npy")), torch.empty(BAGS, TILES, WIDTH)
-    for step in range(WARM_UP + TIMED + 1):
+    for step in count():
         for place in range(0 if step and is_resident else BAGS):
             bag = np.load(files[rng.integers(len(files))], mmap_mode="r")
             batch[place] = torch.from_numpy(bag[np.sort(rng.choice(len(bag), TILES, replace=False))])
