@@ -4,6 +4,9 @@ import gc
 
 import pytest
 
+# At Python's usual threshold, a fifth of the time that torch takes to import goes into collections.
+gc.set_threshold(50_000)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

@@ -128,6 +128,7 @@ def test_the_commands_run(page, run, cohort, small_suite, tmp_path, monkeypatch)
     if page == "README.md":
         monkeypatch.setitem(SHORT, "holdout", "north")
         monkeypatch.setitem(SHORT, "input_size", 32)
+        monkeypatch.setitem(SHORT, "matched_baselines", False)
     if Path(page).stem in ("worked-study", "encoders", "plugins", "validation"):  # They train on features.
         monkeypatch.delitem(SHORT, "input_size")
     shutil.copytree(cohort, tmp_path, dirs_exist_ok=True)

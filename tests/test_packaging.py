@@ -20,7 +20,7 @@ from doc_pages import ROOT, blocks
 from tiny_studies import write_features
 
 DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-TOOLS = ["hatchling", "pip", "pytest", "setuptools"]
+TOOLS = ["hatchling", "pip", "setuptools"]
 MAIN_JOB = "dgpath bench --algo masf --backbone alexnet"
 SHORT = " --set demo.patients=2 --max-patches 4 --steps 2 --batch-size 18 --holdout hospital-a --no-report"
 
@@ -66,7 +66,7 @@ class Environment:
         program, *arguments = shlex.split(line)
         if program == "pip":  # It must never download, nor upgrade a package through a link.
             arguments += ["--no-index", "--no-deps", "--no-build-isolation"]
-        start = ["python", "-m", program] if program in ("pip", "pytest") else [program]
+        start = ["python", "-m", program] if program == "pip" else [program]
         return output_of(*start, *arguments, cwd=self.folder, env=self.variables)
 
     def install(self, target):
@@ -123,7 +123,6 @@ def test_the_wheel_runs_the_main_job_and_a_third_party_package(repository, tmp_p
     environment, example = Environment(tmp_path), repository / "examples" / "dgpath-prototypes"
     environment.install_dgpath(wheel)
     environment.install(example)
-    environment.run(f"pytest {shlex.quote(str(example))}")
     shutil.rmtree(repository)
 
     listing = json.loads(environment.run("dgpath plugins --json"))
@@ -131,18 +130,14 @@ def test_the_wheel_runs_the_main_job_and_a_third_party_package(repository, tmp_p
     assert origins["prototypes"] == origins["defocus"] == "dgpath-prototypes 0.1.0"
     assert not listing["broken"]
 
-    environment.run(f"{MAIN_JOB} --algo prototypes --set train.augment=defocus --workers 2 {SHORT}")
+    environment.run(f"{MAIN_JOB} --algo prototypes --set train.augment=defocus --workers 1 {SHORT}")
     assert environment.verdicts() == {("masf", "erm"), ("prototypes", "erm")}
 
 
-def test_a_git_url_runs_the_main_job_and_the_tutorial(repository, tmp_path):
+def test_a_git_url_runs_the_tutorial(repository, tmp_path):
     environment = Environment(tmp_path)
     environment.install_dgpath(f"git+{repository.as_uri()}")
     shutil.rmtree(repository)
-    environment.run(f"{MAIN_JOB} --workers 1 {SHORT}")
-    assert environment.verdicts() == {("masf", "erm")}
-
-    shutil.rmtree(tmp_path / "dgpath-out")
     write_features(tmp_path / "features")
     tasks = (f'[tasks.{name}]\ndata = "features/manifest.csv"\n' for name in ("one", "other"))
     (tmp_path / "suite.toml").write_text("".join(tasks))
@@ -150,9 +145,8 @@ def test_a_git_url_runs_the_main_job_and_the_tutorial(repository, tmp_path):
     for block in blocks("docs/plugins.md"):
         if block.title:
             (tmp_path / block.title).write_text(block.text)
-        for line in (
-            line for line in block.commands if "check-plugin" not in line
-        ):  # Its `pytest` checks it.
+        # test_docs.py runs the checks, and test_scaffold.py a package's own test.
+        for line in (line for line in block.commands if not line.startswith(("dgpath check", "pytest"))):
             last = environment.run(line.replace("--suite tcga-10", small_suite))
     assert environment.verdicts() == {("worst-site", "erm")}
     assert "dgpath-worst-site 0.1.0" in last

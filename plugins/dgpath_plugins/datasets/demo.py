@@ -4,7 +4,7 @@ import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -53,6 +53,7 @@ class Demo(Dataset):
     """
 
     name = "demo"
+    check_settings: ClassVar = {"patients": 2}
 
     patients: int = option(9, "Patients for each hospital and subtype", ge=1, le=1000)
     seed: int = option(0, "Seed of the drawing", ge=0)
