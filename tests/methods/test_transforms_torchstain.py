@@ -13,7 +13,7 @@ TOLERANCE = 2
 @pytest.mark.parametrize("cohort", ["kather2016", "amibr"])
 @pytest.mark.parametrize("name", ["macenko", "reinhard"])
 def test_every_pixel_agrees_with_torchstain(real_data, name, cohort):
-    patches = read_patches(real_data / cohort, 64)
+    patches = read_patches(real_data / cohort, 256)
     found = ours(name, patches[0])(patches)
     wanted = theirs(name, patches[0])(patches.permute(0, 3, 1, 2))
     levels = differences(found, wanted)
