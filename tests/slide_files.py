@@ -52,6 +52,19 @@ def write_slide(
     return path
 
 
+def sample_every_slide(monkeypatch):
+    """Small slides are then keyed as large ones are, by a few blocks."""
+    monkeypatch.setattr("dgpath.slides.read.files._READ_WHOLE", 0)
+    monkeypatch.setattr("dgpath.slides.read.files._BLOCKS", 2)
+    monkeypatch.setattr("dgpath.storage._BLOCK", 16)
+
+
+def restate(path, old, new):
+    """Edit the metadata in place."""
+    assert len(old) == len(new) and old in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(old, new))
+
+
 def damage_tile(path, index, how, level=0):
     """Make a tile ``missing``, garble its ``start`` or ``middle``, or put ``zeros`` in it."""
     with tifffile.TiffFile(path, mode="r+b") as file:

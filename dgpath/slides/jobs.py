@@ -3,9 +3,9 @@
 import errno
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from filelock import FileLock
 
@@ -14,7 +14,7 @@ from dgpath.executors.local import available_cores
 from dgpath.messages import InputError
 from dgpath.plugin.fingerprint import source_key
 from dgpath.slides.options import TileOptions
-from dgpath.slides.read.files import content_key, slide_files
+from dgpath.slides.read.files import content_key, resolutions_outside_key, slide_files
 from dgpath.slides.store.patches import FORMAT, PatchStore
 from dgpath.slides.tissue.regions import find_regions
 from dgpath.storage import OutputFolder, digest, file_digest, remove_partials
@@ -47,9 +47,23 @@ class TiledSlide:
     key: str = ""
 
 
+class _Cut(Protocol):
+    """Patches that were cut earlier, as a store or a feature file describes them."""
+
+    @property
+    def mpp(self) -> float | None: ...
+    @property
+    def patch_size(self) -> int: ...
+    @property
+    def patch_size_level0(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class Work:
-    """All that decides a store's content, which ``key`` sums up."""
+    """All that decides a store's content, which ``key`` sums up.
+
+    ``resolutions`` are those that decide it too, but that the key of a large file may not have sampled.
+    """
 
     slide: Path
     mpp: float | None
@@ -58,6 +72,14 @@ class Work:
     key: str
     store: Path
     content_note: Path
+    resolutions: tuple[float, ...]
+
+    def has_resolution_of(self, cut: _Cut) -> bool:
+        """False if the slide's resolution has been corrected since. The margin is one level-0 pixel."""
+        side = (cut.mpp or 0) * cut.patch_size
+        return not self.resolutions or any(
+            abs(side - mpp * cut.patch_size_level0) <= mpp for mpp in self.resolutions
+        )
 
     def finished(self, slide_id: str) -> TiledSlide | None:
         """None unless the store is there and whole. It is read through, unless `remember` saw it as it is."""
@@ -91,6 +113,25 @@ def _notes_on(files: list[Path], stores: Path) -> Path:
     return stores / ".seen" / digest([files, states])
 
 
+def _describe(files: list[Path]) -> str:
+    """The name of a slide's note."""
+    return f"{content_key(files)}_{'_'.join(map(str, resolutions_outside_key(files[0])))}"
+
+
+def _unsampled_difference(work: Work) -> object:
+    """What tells this slide from the one in its store, if they differ in bytes that the key did not sample.
+
+    One may be a copy with corrupt tiles, or have had its resolution corrected.
+    """
+    with suppress(InputError):
+        store, modified = PatchStore(work.store), work.slide.stat().st_mtime_ns
+        if store.key == work.key and not work.has_resolution_of(store):
+            return work.resolutions
+        if store.damaged_copy not in (None, modified):
+            return modified
+    return None
+
+
 class Planner:
     """Finds each slide's store under one set of options. It writes nothing."""
 
@@ -115,21 +156,19 @@ class Planner:
         try:
             files = slide_files(slide)
             notes = _notes_on(files, self._folder)
-            note = next(notes.glob("[0-9a-f]*"), None) or notes / content_key(files)
+            note = next(notes.glob("[0-9a-f]*_*"), None) or notes / _describe(files)
             regions = find_regions(self._regions, job.id, slide).resolve() if self._regions else None
             drawn = file_digest(regions) if regions else None
-            key = self._key(slide, digest([note.name, mpp, drawn, self._settings_key]))
+            content, *stated = note.name.split("_")
+            key = digest([content, mpp, drawn, self._settings_key])
+            resolutions = () if mpp else tuple(map(float, filter(None, stated)))
+            work = Work(slide, mpp, regions, self._options, key, self._store(key), note, resolutions)
+            while (difference := _unsampled_difference(work)) is not None:
+                key = digest([key, difference])
+                work = replace(work, key=key, store=self._store(key))
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from error
-        return Work(slide, mpp, regions, self._options, key, self._store(key), note)
-
-    def _key(self, slide: Path, key: str) -> str:
-        """A copy with corrupt tiles and a sound one can differ only in bytes that the key did not sample."""
-        with suppress(InputError):
-            modified = slide.stat().st_mtime_ns
-            if PatchStore(self._store(key)).damaged_copy not in (None, modified):
-                return digest([key, modified])
-        return key
+        return work
 
     def _store(self, key: str) -> Path:
         # Subfolders keep the search for half-written stores short, however many slides there are.

@@ -15,7 +15,7 @@ from dgpath.features.encoding.encoder import FrozenEncoder, PatchEncoder
 from dgpath.features.files.encoders import encoder_of, same_encoder
 from dgpath.features.files.reading import FeatureFiles
 from dgpath_plugins.backbones.cnn3 import ThreeLayerCNN
-from slide_files import SECTION_CELLS, glass, section, write_slide
+from slide_files import SECTION_CELLS, glass, restate, sample_every_slide, section, write_slide
 
 QUICK = {"backbone": "cnn3", "weights": "none", "size": 64, "precision": "fp32", "quiet": True}
 FLAGS = ["--backbone", "cnn3", "--weights", "none", "--size", 64]
@@ -184,6 +184,18 @@ def test_only_what_is_damaged_or_changed_is_made_again(damage, slides, tmp_path,
     assert len(embedded) == 3
     assert np.array_equal(read(first)[0], before) == (damage != "new slide")
     assert len(list(tmp_path.glob("out/history/*/a.h5"))) == (damage not in ("deleted", "new slide"))
+
+
+def test_a_large_slide_is_embedded_again_once_its_resolution_is_corrected(
+    slides, tmp_path, embedded, monkeypatch
+):
+    sample_every_slide(monkeypatch)
+    restate(slides / "a.svs", b"MPP = 0.5", b"MPP = .25")
+    assert read(embed(slides, tmp_path / "out", **QUICK)[0].features)[2]["patch_size_level0"] == 128
+    restate(slides / "a.svs", b"MPP = .25", b"MPP = 0.5")
+    for _ in range(2):
+        assert read(embed(slides, tmp_path / "out", **QUICK)[0].features)[2]["patch_size_level0"] == 64
+    assert len(embedded) == 3
 
 
 def test_files_of_one_network_with_other_weights_are_another_encoders(slides, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from dgpath import InputError, PatchStore, tile
 from dgpath.slides.read import files
-from slide_files import damage_tile, section, tile_one, write_slide
+from slide_files import damage_tile, restate, sample_every_slide, section, tile_one, write_slide
 
 
 @pytest.fixture
@@ -113,9 +113,7 @@ def test_a_moved_or_copied_slide_keeps_its_store(slide, tmp_path, monkeypatch):
 
 
 def test_large_slides_are_sampled_only_where_that_is_safe(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_READ_WHOLE", 0)
-    monkeypatch.setattr("dgpath.storage._BLOCK", 16)
-    monkeypatch.setattr(files, "_BLOCKS", 2)
+    sample_every_slide(monkeypatch)
     edited = section()
     edited[300, 300] = 0
     for codec in (None, "jpeg"):
@@ -132,6 +130,26 @@ def test_large_slides_are_sampled_only_where_that_is_safe(tmp_path, monkeypatch)
     assert files.content_key([path]) == sound_key
     assert tile_one(path).patches == 12
     assert tile_one(write_slide(path)).patches == 16
+
+
+@pytest.mark.parametrize("options", [{}, {"level": 0}])
+@pytest.mark.parametrize(("stated", "mpp"), [(b"0.50", 0.5), (b"0.23", 0.23), (b"72.0", None)])
+def test_a_resolution_corrected_in_a_large_file_is_noticed(stated, mpp, options, tmp_path, monkeypatch):
+    sample_every_slide(monkeypatch)
+    path = write_slide(tmp_path / "a.svs", mpp=stated.decode())
+    first, content = tile_one(path, **options), files.content_key([path])
+    assert tile_one(path, **options) == first
+    assert first.status == ("ok" if mpp or options else "failed")
+
+    restate(path, b"MPP = " + stated, b"MPP = 0.25")
+    assert files.content_key([path]) == content
+    corrected = tile_one(path, **options)
+    store = PatchStore(corrected.store)
+    assert (store.mpp, store.patch_size_level0) == ((0.25, 64) if options else (0.5, 128))
+    assert corrected.key != first.key
+
+    forbid(monkeypatch, "dgpath.slides.jobs.resolutions_outside_key")
+    assert tile_one(path, **options) == corrected
 
 
 def test_copies_with_other_metadata_share_a_pixel_key(tmp_path):

@@ -89,16 +89,15 @@ class FeatureFolder:
         if header is None or header.slide != slide.id:
             return None
         try:
-            if slide.path.exists() and header.key != digest([planner.plan(slide).key, self._settings]):
-                return None
+            work = planner.plan(slide) if slide.path.exists() else None
         except InputError as error:
             return EmbeddedSlide(slide.id, "failed", reason=str(error))
+        if work and not (header.key == digest([work.key, self._settings]) and work.has_resolution_of(header)):
+            return None
         if header.unit != self._unit:
             return self.write(header._replace(unit=self._unit), read_features(path))
         # Slides are often deleted once embedded, to make room for the next ones.
-        return self._result(
-            header, () if slide.path.exists() else ("The slide is gone. Its features are kept.",)
-        )
+        return self._result(header, () if work else ("The slide is gone. Its features are kept.",))
 
     def write(self, header: Header, chunks: Iterable[np.ndarray]) -> EmbeddedSlide:
         """Store a slide's features. Only a full disk raises, as it would fail the other slides too."""

@@ -1,12 +1,12 @@
-"""The files that make up a slide, and a key for their content. This module imports no reader."""
+"""The files that make up a slide, and a key for their content. Importing this module loads no reader."""
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from dgpath.messages import InputError, some
-from dgpath.slides.read.formats import UNREAD_FORMATS, is_dicom
+from dgpath.slides.read.formats import UNREAD_FORMATS, credible, is_dicom
 from dgpath.storage import digest, file_digest, sampled_digest
 
 _READ_WHOLE = 32 << 20
@@ -73,6 +73,18 @@ def content_key(files: Sequence[Path]) -> str:
     """
     keys = [sampled_digest(file, _BLOCKS) if _can_be_sampled(file) else file_digest(file) for file in files]
     return digest([*keys, "read in full"] if _was_misread(files[0]) else keys)
+
+
+def resolutions_outside_key(path: Path) -> list[float]:
+    """Each µm/px that the slide states, or 0 for none, if `content_key` could miss an edit to it."""
+    if not _can_be_sampled(path):
+        return []
+    from dgpath.slides.read.opening import open_sources
+
+    with suppress(InputError), ExitStack() as stack:  # Tiling will tell why it does not open.
+        planes = [stack.enter_context(closing(plane)) for scene in open_sources(path) for plane in scene]
+        return sorted({credible(plane.mpp) or 0.0 for plane in planes})
+    return []
 
 
 def _was_misread(path: Path) -> bool:
