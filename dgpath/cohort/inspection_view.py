@@ -16,16 +16,16 @@ _MOST_MISSING_SHOWN = 20
 _MOST_DETAILED_ROWS = 24
 _MOST_RESOLUTION_LINES = 8
 _NARROWEST_SITE = 14
-_NOUNS = {"slides": "slide", "patches": "patch", "features": "feature file"}
 
 
 def print_inspection(inspection: Inspection, console: Console) -> None:
     counts, strata = inspection.counts, inspection.strata
     noun = "class" if TARGETS[inspection.task].balances_strata else "outcome group"
     total = sum(sum(row.values()) for row in counts.values())
+    items = counted(total, "patch" if inspection.kind == "patches" else "slide")
     console.print(
         f"{inspection.name}{' (synthetic)' if inspection.synthetic else ''}: "
-        f"{counted(total, _NOUNS[inspection.kind])}, {counted(len(counts), 'site')}, "
+        f"{'features of ' * (inspection.kind == 'features')}{items}, {counted(len(counts), 'site')}, "
         f"{counted(len(strata), noun)}. Labels are per {inspection.label_level}."
     )
     if len(counts) * len(strata) <= _MOST_DETAILED_ROWS:

@@ -14,11 +14,12 @@ from dgpath.training.tuning import FULL
 
 def describe_design(console: Console, design: Design) -> None:
     cohort = design.cohort
-    what = "feature files" if cohort.kind == "features" else cohort.kind
+    count = f"{len(cohort.items):,}"
+    what = f"features of {count} slides" if cohort.kind == "features" else f"{count} {cohort.kind}"
     target = TARGETS[cohort.task].of(cohort.items)
     aim = f" in {target.width} classes" if target.width > 1 else f", for {cohort.task}"
     console.print(
-        f"Data: {cohort.name}{' (synthetic)' * cohort.synthetic}, {len(cohort.items):,} {what} from "
+        f"Data: {cohort.name}{' (synthetic)' * cohort.synthetic}, {what} from "
         f"{counted(len(cohort.sites), 'site')}{aim}. Labels are per {design.labels}.",
         soft_wrap=True,
     )
