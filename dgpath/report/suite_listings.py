@@ -66,6 +66,12 @@ def gain(comparison: dict[str, Any], scale: NumberFormat) -> str:
     return f"{points}, ahead on {counted(comparison['wins'], 'task')}"
 
 
+def allowance(results: dict[str, Any]) -> str:
+    """What the intervals over tasks allow for. One task cannot show how tasks differ."""
+    is_single = all(each["tasks"] < 2 for each in results["comparisons"])
+    return ("other patients of this one task" if is_single else "other tasks") + wording.corrected(results)
+
+
 def caveats(results: dict[str, Any]) -> list[str]:
     failed = [failure["task"] for failure in results["failures"]]
     notes = [f"Failed, in whole or in part: {wording.listed(failed)}."] if failed else []
@@ -115,8 +121,8 @@ def verdicts(results: dict[str, Any]) -> Listing:
         rows.append([*names, *record, scale.difference(each["delta"]), scale.span(each)])
     header = ["Arm vs baseline", "Verdict", MEAN, "Rank", "W–L", "Diff.", "95% interval"]
     note = (
-        f"Differences are in {scale.difference_name}. Their intervals allow for other tasks"
-        f"{wording.corrected(results)}. W–L: the tasks won and lost."
+        f"Differences are in {scale.difference_name}. Their intervals allow for {allowance(results)}. "
+        "W–L: the tasks won and lost."
     )
     return Listing(
         "Verdicts over tasks", header, rows, text_columns=2, note=note, numbers=verdict_numbers(results)

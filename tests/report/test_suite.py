@@ -89,3 +89,9 @@ def test_a_suite_in_which_every_task_failed_says_so(tmp_path):
     write_json(tmp_path / "results.json", results := suite_results({}, failed=["liver"]))
     for text in (printed(results), write_suite_report(tmp_path).read_text("utf-8")):
         assert "there is no verdict" in text and "liver" in text
+
+
+def test_one_task_claims_nothing_about_others(written):
+    results, tasks = written
+    many, one = (" ".join(printed(each).split()) for each in (results, suite_results({"a": tasks["kidney"]})))
+    assert "other tasks" in many and "other tasks" not in one and "this one task" in one

@@ -50,7 +50,7 @@ def by_task(results: dict[str, Any]) -> Iterator[Sheet]:
             is_cut = draw_forest(sheet, "Task", columns, part, _SPACING)
             sheet.note(
                 "A task's interval allows for other patients and seeds, and is coloured where it leaves out "
-                f"zero. The diamond allows for other tasks{wording.corrected(results)}.{ARROWS * is_cut}"
+                f"zero. The diamond allows for {suite_listings.allowance(results)}.{ARROWS * is_cut}"
             )
             yield sheet
 
