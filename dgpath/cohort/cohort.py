@@ -169,3 +169,9 @@ def _follow(covariates: pd.DataFrame, old: pd.DataFrame, new: pd.DataFrame) -> p
             ):
                 return covariates.reset_index(drop=True).reindex(places, fill_value="").set_axis(new.index)
     return covariates.reindex(new.index, fill_value="")
+
+
+def counted_items(count: int, kind: ItemKind) -> str:
+    """It speaks of slides and not of files, since features may come from one array."""
+    items = counted(count, "patch" if kind == "patches" else "slide")
+    return f"features of {items}" if kind == "features" else items

@@ -8,6 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
+from dgpath.cohort.cohort import counted_items
 from dgpath.cohort.inspection import Counts, Inspection
 from dgpath.cohort.targets import TARGETS
 from dgpath.messages import counted, some, warn
@@ -22,10 +23,9 @@ def print_inspection(inspection: Inspection, console: Console) -> None:
     counts, strata = inspection.counts, inspection.strata
     noun = "class" if TARGETS[inspection.task].balances_strata else "outcome group"
     total = sum(sum(row.values()) for row in counts.values())
-    items = counted(total, "patch" if inspection.kind == "patches" else "slide")
     console.print(
         f"{inspection.name}{' (synthetic)' if inspection.synthetic else ''}: "
-        f"{'features of ' * (inspection.kind == 'features')}{items}, {counted(len(counts), 'site')}, "
+        f"{counted_items(total, inspection.kind)}, {counted(len(counts), 'site')}, "
         f"{counted(len(strata), noun)}. Labels are per {inspection.label_level}."
     )
     if len(counts) * len(strata) <= _MOST_DETAILED_ROWS:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from rich.console import Console
 
+from dgpath.cohort.cohort import counted_items
 from dgpath.cohort.targets import TARGETS
 from dgpath.features.encoding.weights import PRETRAINED, SCRATCH
 from dgpath.messages import counted, warn
@@ -14,8 +15,7 @@ from dgpath.training.tuning import FULL
 
 def describe_design(console: Console, design: Design) -> None:
     cohort = design.cohort
-    count = f"{len(cohort.items):,}"
-    what = f"features of {count} slides" if cohort.kind == "features" else f"{count} {cohort.kind}"
+    what = counted_items(len(cohort.items), cohort.kind)
     target = TARGETS[cohort.task].of(cohort.items)
     aim = f" in {target.width} classes" if target.width > 1 else f", for {cohort.task}"
     console.print(
